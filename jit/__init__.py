@@ -1,0 +1,1 @@
+"""Render, compile, cache, load and launch CUDA source. Nothing here knows about GEMMs."""

@@ -1,0 +1,176 @@
+"""The CUDA driver: one GPU's facts, modules, tensor maps and launches."""
+
+import ctypes
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+import torch
+from cuda.bindings import driver as cu
+
+from .source import Source
+
+MAX_PARAMS_BYTES = 1024
+
+# Takes the kernel's parameter struct and whether to launch with programmatic dependent launch.
+Launcher = Callable[[bytes, bool], None]
+
+
+class DriverError(RuntimeError):
+    """A CUDA driver call failed."""
+
+
+@dataclass(frozen=True, slots=True)
+class TensorMapShape:
+    """A 3-D tensor map less its address. Innermost dimension first; strides in bytes, for the outer two."""
+
+    element_bytes: int
+    sizes: tuple[int, int, int]
+    strides: tuple[int, int]
+    box: tuple[int, int, int]
+    swizzle: int  # 0, 64 or 128 bytes
+
+
+def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise DriverError(f"{function.__name__} failed with {status.name}")
+    return results[0] if results else None
+
+
+def driver_version() -> tuple[int, int] | None:
+    """The newest CUDA that the driver runs, or None with no driver. This does not initialise CUDA."""
+    try:
+        version = _call(cu.cuDriverGetVersion)
+    except RuntimeError:
+        return None
+    return version // 1000, version % 1000 // 10
+
+
+class _ParamsBuffer(threading.local):
+    """The driver reads parameters with the GIL released, so each thread has its own."""
+
+    def __init__(self) -> None:
+        self.params = ctypes.create_string_buffer(MAX_PARAMS_BYTES)
+        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
+        self.address = ctypes.addressof(self.pointers)
+
+
+_buffer = _ParamsBuffer()
+
+
+def _launch_config(grid: int, threads: int, smem_bytes: int, cluster: int, stream: int, pdl: bool) -> Any:
+    attributes = []
+    # A cluster size of 1 is left out: naming it lowers occupancy on SM12x.
+    if cluster > 1:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        attribute.value.clusterDim.x, attribute.value.clusterDim.y, attribute.value.clusterDim.z = cluster, 1, 1
+        attributes.append(attribute)
+    if pdl:
+        attribute = cu.CUlaunchAttribute()
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+        attributes.append(attribute)
+    config = cu.CUlaunchConfig()
+    config.gridDimX, config.gridDimY, config.gridDimZ = grid, 1, 1
+    config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+    config.sharedMemBytes, config.hStream = smem_bytes, cu.CUstream(stream)
+    config.attrs, config.numAttrs = attributes, len(attributes)
+    return config
+
+
+class Device:
+    """One GPU, through the primary context that torch uses too. Any thread may call, whichever GPU is current."""
+
+    def __init__(self, index: int) -> None:
+        properties = torch.cuda.get_device_properties(index)
+        self.index = index
+        self.name: str = properties.name
+        self.capability: tuple[int, int] = (properties.major, properties.minor)
+        self.sms: int = properties.multi_processor_count
+        self._context = _call(cu.cuDevicePrimaryCtxRetain, _call(cu.cuDeviceGet, index))
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """Makes the context current, and allows calls that a graph capture under way would forbid."""
+        _call(cu.cuCtxPushCurrent, self._context)
+        mode = _call(cu.cuThreadExchangeStreamCaptureMode, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        try:
+            yield
+        finally:
+            _call(cu.cuThreadExchangeStreamCaptureMode, mode)
+            _call(cu.cuCtxPopCurrent)
+
+    def load(self, source: Source, cubin: Callable[[Source], bytes], smem_bytes: int) -> Any:
+        """Loads the kernel of `source`, whose machine code `cubin` supplies."""
+        image = cubin(source)
+        with self._current():
+            function = _call(cu.cuModuleGetFunction, _call(cu.cuModuleLoadData, image), source.entry.encode())
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            _call(cu.cuFuncSetAttribute, function, limit, smem_bytes)
+        return function
+
+    def launcher(self, function: Any, grid: int, threads: int, smem_bytes: int, cluster: int) -> Launcher:
+        """A launch on torch's current stream, with all that does not change from call to call bound."""
+        index, context = self.index, int(self._context)
+        current_stream = torch._C._cuda_getCurrentRawStream
+
+        @lru_cache(maxsize=16)
+        def config(stream: int, pdl: bool) -> Any:
+            return _launch_config(grid, threads, smem_bytes, cluster, stream, pdl)
+
+        def launch(params: bytes, pdl: bool) -> None:
+            _buffer.params.raw = params
+            args = config(current_stream(index), pdl), function, _buffer.address, 0
+            if int(cu.cuCtxGetCurrent()[1]) == context:
+                _call(cu.cuLaunchKernelEx, *args)
+            else:
+                with self._current():
+                    _call(cu.cuLaunchKernelEx, *args)
+
+        return launch
+
+    def tensor_map(self, shape: TensorMapShape) -> Callable[[int], bytes]:
+        """A function from an address to the 128 bytes of the tensor map."""
+        data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * shape.element_bytes}")
+        swizzle = f"{shape.swizzle}B" if shape.swizzle else "NONE"
+        layout = (
+            [cu.cuuint64_t(size) for size in shape.sizes],
+            [cu.cuuint64_t(stride) for stride in shape.strides],
+            [cu.cuuint32_t(size) for size in shape.box],
+            [cu.cuuint32_t(1)] * 3,
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+        )
+
+        # Enough for one shape's weights in every layer of a model.
+        @lru_cache(maxsize=128)
+        def encode(address: int) -> bytes:
+            with self._current():
+                tensor_map = _call(cu.cuTensorMapEncodeTiled, data_type, 3, address, *layout)
+            return ctypes.string_at(tensor_map.getPtr(), 128)
+
+        return encode
+
+    def run_apart(self, function: Any, threads: int, result_bytes: int) -> bytes:
+        """Runs one block whose only parameter is a result pointer, and waits. A capture under way is not disturbed."""
+        result = ctypes.create_string_buffer(result_bytes)
+        with self._current():
+            stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
+            memory = _call(cu.cuMemAlloc, result_bytes)
+            try:
+                _buffer.params.raw = int(memory).to_bytes(8, "little")
+                config = _launch_config(1, threads, 0, 1, int(stream), False)
+                _call(cu.cuLaunchKernelEx, config, function, _buffer.address, 0)
+                _call(cu.cuMemcpyDtoHAsync, ctypes.addressof(result), memory, result_bytes, stream)
+                _call(cu.cuStreamSynchronize, stream)
+            finally:
+                _call(cu.cuMemFree, memory)
+                _call(cu.cuStreamDestroy, stream)
+        return result.raw
