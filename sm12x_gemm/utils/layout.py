@@ -1,0 +1,99 @@
+"""The scale layouts that DeepGEMM's clients ask for. The kernels themselves read any layout."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import encoding, runtime
+from ..plans.base import align, ceil_div
+from ..settings import (
+    get_mk_alignment_for_contiguous_layout,
+    get_theoretical_mk_alignment_for_contiguous_layout,
+    set_mk_alignment_for_contiguous_layout,
+)
+
+__all__ = [
+    "get_k_alignment_for_contiguous_layout",
+    "get_m_alignment_for_contiguous_layout",
+    "get_mk_alignment_for_contiguous_layout",
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    "get_mn_major_tma_aligned_tensor",
+    "get_theoretical_mk_alignment_for_contiguous_layout",
+    "get_tma_aligned_size",
+    "set_mk_alignment_for_contiguous_layout",
+    "transform_sf_into_required_layout",
+]
+
+get_m_alignment_for_contiguous_layout = get_k_alignment_for_contiguous_layout = get_mk_alignment_for_contiguous_layout
+
+
+def get_tma_aligned_size(x: int, element_size: int) -> int:
+    """x elements rounded up to a multiple of 16 bytes."""
+    if element_size not in (1, 2, 4, 8, 16):
+        raise ValueError(f"get_tma_aligned_size: element_size is {element_size!r}, but must be 1, 2, 4, 8 or 16.")
+    return align(x, 16 // element_size)
+
+
+def get_mn_major_tma_aligned_tensor(sf: Tensor) -> Tensor:
+    """Float32 scales [MN, S] or [G, MN, S] with contiguous, aligned columns: `sf` itself if it has them."""
+    encoding.require("get_mn_major_tma_aligned_tensor", "sf", sf, (torch.float32,), (2, 3))
+    return sf if sf.stride() == encoding.mn_major_strides(sf) else encoding.mn_major(sf)
+
+
+def get_mn_major_tma_aligned_packed_ue8m0_tensor(sf: Tensor, psum_layout: Tensor | None = None) -> Tensor:
+    """Float32 scales packed four to an int32, MN-major. One that is not a power of two becomes 0xFF, which is NaN.
+
+    `psum_layout` tells which rows are padding. All rows are packed, so it is not needed.
+    """
+    encoding.require("get_mn_major_tma_aligned_packed_ue8m0_tensor", "sf", sf, (torch.float32,), (2, 3))
+    return encoding.mn_major(encoding.pack_bytes(encoding.ue8m0_bytes(sf)))
+
+
+def _block(call: str, recipe: Sequence[int], is_sfa: bool | None) -> tuple[int, int]:
+    sizes = list(recipe) if isinstance(recipe, tuple | list) else []
+    if len(sizes) not in (2, 3) or sizes[-1] not in (32, 128) or any(size not in (1, 32, 128) for size in sizes):
+        raise ValueError(
+            f"{call}: recipe is {recipe!r}, but must be (gran_mn, gran_k) or (gran_m, gran_n, gran_k), with 1, 32 or "
+            "128 rows and a depth of 32 or 128."
+        )
+    if len(sizes) == 3 and is_sfa is None:
+        raise ValueError(f"{call}: recipe {recipe!r} needs is_sfa: True for a's scales, False for b's.")
+    return sizes[0] if is_sfa else sizes[-2], sizes[-1]
+
+
+def transform_sf_into_required_layout(
+    sf: Tensor,
+    mn: int,
+    k: int,
+    recipe: Sequence[int],
+    num_groups: int | None = None,
+    is_sfa: bool | None = None,
+    disable_ue8m0_cast: bool = False,
+    psum_layout: Tensor | None = None,
+) -> Tensor:
+    """The scales of an `mn` x `k` operand in the layout that DeepGEMM gives them on this GPU.
+
+    On SM12x, unless `disable_ue8m0_cast`, they are packed, one row for each row of the operand. Block scales that are
+    not all powers of two come back as they are. Finding that out reads them on the host, which a graph cannot capture.
+    """
+    call = "transform_sf_into_required_layout"
+    encoding.require(call, "sf", sf, (torch.float32, torch.int32, torch.bfloat16, torch.float8_e8m0fnu))
+    rows, depth = _block(call, recipe, is_sfa)
+    packed = sf.dtype == torch.int32
+    shape = (mn, ceil_div(k, 4 * depth)) if packed else (ceil_div(mn, rows), ceil_div(k, depth))
+    if sf.shape != (expected := shape if num_groups is None else (num_groups, *shape)):
+        raise ValueError(
+            f"{call}: sf has shape {tuple(sf.shape)}, but mn={mn}, k={k}, recipe={recipe!r} and "
+            f"num_groups={num_groups} need {expected} in {sf.dtype}."
+        )
+    if not sf.is_cuda and sf.device not in runtime.runtimes:
+        raise ValueError(f"{call}: sf is on {sf.device}, but must be on a CUDA device, as the layout depends on it.")
+    if packed:
+        return sf
+    if disable_ue8m0_cast or not runtime.runtime_for(sf.device).gpu.is_sm12x:
+        return get_mn_major_tma_aligned_tensor(sf.float()) if rows == 1 else sf
+    exponents = encoding.ue8m0_bytes(sf.float())
+    if rows > 1 and (exponents == encoding.UE8M0_NAN).any():
+        return sf
+    return encoding.mn_major(encoding.pack_bytes(exponents).repeat_interleave(rows, dim=-2)[..., :mn, :])

@@ -1,0 +1,30 @@
+"""Integer helpers and quantisers."""
+
+import torch
+from torch import Tensor
+
+from .. import encoding
+from ..encoding import ceil_to_ue8m0
+from ..plans.base import align, ceil_div
+from ..quantise import per_token_cast_to_fp8
+from ..reference import per_block_cast_to_fp8, per_token_cast_to_fp4
+
+__all__ = [
+    "align",
+    "ceil_div",
+    "ceil_to_ue8m0",
+    "pack_ue8m0_to_int",
+    "per_block_cast_to_fp8",
+    "per_token_cast_to_fp4",
+    "per_token_cast_to_fp8",
+]
+
+
+def pack_ue8m0_to_int(x: Tensor) -> Tensor:
+    """Four float32 powers of two in each int32, the first in the low byte. Any other value becomes 0xFF, NaN."""
+    encoding.require("pack_ue8m0_to_int", "x", x, (torch.float32,))
+    if x.dim() == 0 or x.shape[-1] % 4:
+        raise ValueError(
+            f"pack_ue8m0_to_int: x has shape {tuple(x.shape)}, but its last dimension must be a multiple of 4."
+        )
+    return encoding.pack_bytes(encoding.ue8m0_bytes(x))
