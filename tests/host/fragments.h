@@ -1,0 +1,127 @@
+// Number formats, ldmatrix and the MMAs, written from the PTX ISA's fragment tables and not from the kernels' twins.
+// Throughout, g is lane / 4 and t is lane % 4.
+
+namespace host {
+
+// A sign bit, then `exponent` and `mantissa` bits. Codes above `largest` are not finite.
+struct FloatType { int exponent, mantissa; u32 largest; };
+constexpr FloatType FP4{2, 1, 0x7}, FP8{4, 3, 0x7E}, HALF{5, 10, 0x7BFF}, BFLOAT{8, 7, 0x7F7F};
+
+float decode(FloatType type, u32 code) {
+    const int bits = type.exponent + type.mantissa, bias = (1 << (type.exponent - 1)) - 1;
+    const u32 magnitude = code & ((1 << bits) - 1), one = 1 << type.mantissa, fraction = magnitude % one;
+    const int exponent = magnitude / one;
+    float value = ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - type.mantissa);
+    if (magnitude > type.largest) value = fraction ? NAN : INFINITY;
+    return code >> bits & 1 ? -value : value;
+}
+
+// Rounds to nearest even. What is too large gets the code `overflow`.
+u32 encode(FloatType type, float value, u32 overflow) {
+    const int bits = type.exponent + type.mantissa, lowest = 2 - (1 << (type.exponent - 1));
+    if (std::isnan(value)) return (1 << bits) - 1;
+    u32 code = overflow;
+    if (std::isfinite(value)) {
+        const int exponent = std::max(ilogbf(value), lowest);
+        code = ((exponent - lowest) << type.mantissa) + lrint(ldexp(fabs(double(value)), type.mantissa - exponent));
+    }
+    return u32(std::signbit(value)) << bits | std::min(code, overflow);
+}
+
+template <int CODES> std::array<float, CODES> table_of(FloatType type) {
+    std::array<float, CODES> values;
+    for (int code = 0; code < CODES; ++code) values[code] = decode(type, code);
+    return values;
+}
+
+const auto E4M3_VALUES = table_of<256>(FP8);
+const auto E2M1_VALUES = table_of<16>(FP4);
+
+// Writes a register's elements, from its least significant end, `step` floats apart.
+inline void unpack(Format format, u32 word, float* to, int step) {
+    switch (format) {
+    case E4M3:
+        for (int j = 0; j < 4; ++j) to[j * step] = E4M3_VALUES[word >> 8 * j & 255];
+        break;
+    case E2M1_IN_BYTE:
+        if (word & 0xC3C3C3C3) FAIL("an e2m1 operand has bits set outside 5..2 of a byte: %#010x", word);
+        for (int j = 0; j < 4; ++j) to[j * step] = E2M1_VALUES[word >> (8 * j + 2) & 15];
+        break;
+    case E2M1:
+        for (int j = 0; j < 8; ++j) to[j * step] = E2M1_VALUES[word >> 4 * j & 15];
+        break;
+    case BF16:
+        to[0] = as_float(word << 16), to[step] = as_float(word & 0xFFFF0000);
+        break;
+    case TF32:
+        to[0] = as_float(word & 0xFFFFE000);
+    }
+}
+
+double ue8m0(u32 byte) { return byte == 255 ? NAN : __builtin_bit_cast(double, u64(byte + 1023 - 127) << 52); }
+
+void mma(Format a_format, Format b_format, float* d, const u32* a, const u32* b, u32 sfa, u32 sfb) {
+    struct Operands { float* d; const u32 *a, *b; u32 sfa, sfb; } mine{d, a, b, sfa, sfb};
+    warp_wide("mma", mine, [=](Operands** lanes) {
+        const int per_word = a_format == E2M1 ? 8 : a_format == BF16 ? 2 : a_format == TF32 ? 1 : 4;
+        const int depth = 8 * per_word;
+        float rows[16][64], columns[64][8];
+        for (int lane = 0; lane < 32; ++lane)
+            for (int half = 0; half < 2; ++half) {
+                const int g = lane / 4, t = lane % 4, k = half * depth / 2 + per_word * t;
+                unpack(a_format, lanes[lane]->a[2 * half], &rows[g][k], 1);
+                unpack(a_format, lanes[lane]->a[2 * half + 1], &rows[g + 8][k], 1);
+                unpack(b_format, lanes[lane]->b[half], &columns[k][g], 8);
+            }
+        // Byte i of a scale word serves k = 32i to 32i + 31.
+        for (int start = 0; start < depth; start += 32) {
+            const auto scale = [&](u32 word) { return ue8m0(word >> start / 4 & 255); };
+            float sums[16][8] = {};
+            for (int k = start; k < std::min(start + 32, depth); ++k)
+                for (int r = 0; r < 16; ++r)
+#pragma omp simd
+                    for (int n = 0; n < 8; ++n) sums[r][n] += rows[r][k] * columns[k][n];
+            double column_scales[8];
+            for (int n = 0; n < 8; ++n) column_scales[n] = scale(lanes[4 * n]->sfb);
+            for (int r = 0; r < 16; ++r) {
+                const double row_scale = scale(lanes[4 * (r % 8) + r / 8]->sfa);
+                for (int n = 0; n < 8; ++n)
+                    lanes[4 * (r % 8) + n / 2]->d[2 * (r / 8) + n % 2] += sums[r][n] * row_scale * column_scales[n];
+            }
+        }
+    });
+}
+
+// Register i of lane (g, t) holds elements 2t and 2t + 1 of row g of matrix i, or of its column g when transposed.
+template <bool STORE, bool TRANSPOSED> void move_matrices(const char* instruction, const void* row, const u32* r) {
+    touch(instruction, row);
+    struct Operands { u16 *row, *registers; } mine{(u16*)row, (u16*)r};
+    warp_wide(instruction, mine, [](Operands** lanes) {
+        for (int lane = 0; lane < 32; ++lane)
+            for (int i = 0; i < 4; ++i)
+                for (int j = 0; j < 2; ++j) {
+                    const int g = lane / 4, e = 2 * (lane % 4) + j;
+                    u16& in_memory = TRANSPOSED ? lanes[8 * i + e]->row[g] : lanes[8 * i + g]->row[e];
+                    u16& in_register = lanes[lane]->registers[2 * i + j];
+                    STORE ? in_memory = in_register : in_register = in_memory;
+                }
+    });
+}
+
+}  // namespace host
+
+void ldmatrix_x4(u32 (&r)[4], const void* row) { move_matrices<false, false>("ldmatrix_x4", row, r); }
+void ldmatrix_x4_trans(u32 (&r)[4], const void* row) { move_matrices<false, true>("ldmatrix_x4_trans", row, r); }
+void stmatrix_x4(void* row, const u32 (&r)[4]) { move_matrices<true, false>("stmatrix_x4", row, r); }
+
+u32 prmt(u32 a, u32 b, u32 selector) {
+    u32 result = 0;
+    for (int i = 0; i < 4; ++i) result |= u32((u64(b) << 32 | a) >> 8 * (selector >> 4 * i & 7) & 255) << 8 * i;
+    return result;
+}
+
+u32 cvt_bf16x2(float low, float high) { return encode(BFLOAT, low, 0x7F80) | encode(BFLOAT, high, 0x7F80) << 16; }
+u32 cvt_f16x2(float low, float high) { return encode(HALF, low, 0x7C00) | encode(HALF, high, 0x7C00) << 16; }
+u16 cvt_e4m3x2(float low, float high) { return encode(FP8, low, FP8.largest) | encode(FP8, high, FP8.largest) << 8; }
+float cvt_from_f16(u16 bits) { return decode(HALF, bits); }
+u32 cvt_tf32(float value) { return std::isnan(value) ? 0x7FFFE000 : (as_bits(value) + 0x1000) & 0xFFFFE000; }
