@@ -1,0 +1,113 @@
+"""One case, checked and timed beside its rival."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ..testing import Mismatch
+from . import timing
+from .case import Case
+from .gemms import Dense, PerTensor
+from .libraries import CUBLASLT, DEEP_GEMM, OURS, Library
+from .roofline import Roofline
+
+# Packed scales should be no slower than this library is with these.
+UNPACKED = "float32 scales"
+
+
+@dataclass(frozen=True, slots=True)
+class Entrant:
+    name: str
+    case: Case
+    library: Library
+
+
+@dataclass(slots=True)
+class Outcome:
+    """What one entrant did. A wrong result is still timed; a call that raises is not."""
+
+    name: str
+    pdl_off_us: float | None = None
+    pdl_on_us: float | None = None
+    host_us: float | None = None
+    error: str | None = None
+
+    @property
+    def best_us(self) -> float | None:
+        return min((us for us in (self.pdl_off_us, self.pdl_on_us) if us is not None), default=None)
+
+
+@dataclass(slots=True)
+class Row:
+    family: str
+    case: str
+    shape: dict[str, Any]
+    flops: int
+    moved_bytes: int
+    roofline_us: float
+    ours: Outcome
+    peer: Outcome | None
+    # Derived from the better of each one's two times; None where a time is missing.
+    speedup: float | None = field(init=False)
+    tflops: float | None = field(init=False)
+    gb_s: float | None = field(init=False)
+    roofline_share: float | None = field(init=False)
+
+    def __post_init__(self) -> None:
+        ours, peer = self.ours.best_us, self.peer.best_us if self.peer else None
+        self.speedup = peer / ours if ours and peer else None
+        self.tflops = self.flops / ours / 1e6 if ours else None
+        self.gb_s = self.moved_bytes / ours / 1e3 if ours else None
+        self.roofline_share = self.roofline_us / ours if ours else None
+
+
+def entrants(case: Case, with_deep_gemm: bool) -> list[Entrant]:
+    """This library, then its rival if it has one. They hold a case of their own, so its operands go with them."""
+    case = replace(case)
+    ours = Entrant(OURS.name, case, OURS)
+    if isinstance(case, Dense) and case.packed:
+        return [ours, Entrant(UNPACKED, replace(case, packed=False), OURS)]
+    if with_deep_gemm:
+        return [ours, Entrant(DEEP_GEMM.name, case, DEEP_GEMM)]
+    if isinstance(case, Dense):
+        return [ours, Entrant(CUBLASLT.name, PerTensor(case.m, case.n, case.k, device=case.device), CUBLASLT)]
+    return [ours]
+
+
+def _enter(entrant: Entrant, outcome: Outcome) -> dict[bool, timing.Launch]:
+    """Checks the entrant and records its graphs, by PDL mode."""
+    case, library = entrant.case, entrant.library
+    try:
+        for pdl in library.pdl_modes:
+            try:
+                case.check(library, pdl)
+            except Mismatch as error:
+                outcome.error = f"wrong result with PDL {'on' if pdl else 'off'}: {error}"
+        graphs = {pdl: case.graph(library, pdl) for pdl in library.pdl_modes}
+        outcome.host_us = case.host_time(library)
+    except Exception as error:  # one case that cannot run must not cost all the others
+        outcome.error = f"{type(error).__name__}: {error}"
+        return {}
+    return graphs
+
+
+def measure(family: str, case: Case, with_deep_gemm: bool, roofline: Roofline) -> Row:
+    rivals = entrants(case, with_deep_gemm)
+    outcomes = [Outcome(entrant.name) for entrant in rivals]
+    lanes = [
+        (outcome, pdl, graph, entrant.case.graph_length)
+        for entrant, outcome in zip(rivals, outcomes, strict=True)
+        for pdl, graph in _enter(entrant, outcome).items()
+    ]
+    times = timing.race([graph for _, _, graph, _ in lanes])
+    for (outcome, pdl, _, length), microseconds in zip(lanes, times, strict=True):
+        setattr(outcome, "pdl_on_us" if pdl else "pdl_off_us", microseconds / length)
+    return Row(
+        family,
+        case.label,
+        case.shape,
+        case.flops,
+        case.moved_bytes,
+        roofline.microseconds(case.flops, case.moved_bytes),
+        ours=outcomes[0],
+        peer=outcomes[1] if len(outcomes) > 1 else None,
+    )

@@ -1,0 +1,139 @@
+"""Rows to figures, and both to text."""
+
+import statistics
+import textwrap
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from .libraries import OURS
+from .measure import Row
+
+# The sweep's limits: on the time of an M over that of any larger one, and over that of the one before it.
+MAX_OVER_LARGER, MAX_STEP = 1.1, 1.3
+
+HEADER = (
+    f"{'':48}{'ours, us':>16}{'peer, us':>16}\n"
+    f"{'family':14}{'case':34}{'PDL off':>8}{'on':>8}{'PDL off':>8}{'on':>8}"
+    f"{'speedup':>8}{'TFLOPS':>7}{'GB/s':>6}{'roof':>5}"
+)
+FAMILY_HEADER = (
+    f"{'family':14}{'against':16}{'cases':>6}{'speedup':>8}{'PDL off':>8}{'on':>6}{'worst':>6}"
+    f"{'TFLOPS':>7}{'GB/s':>6}{'roof':>5}"
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """A family's geometric means. The speedups cover the `compared` cases that both sides ran."""
+
+    family: str
+    against: str
+    cases: int
+    compared: int
+    speedup: float | None
+    speedup_pdl_off: float | None
+    speedup_pdl_on: float | None
+    worst_speedup: float | None
+    tflops: float | None
+    gb_s: float | None
+    roofline_share: float | None
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value]
+    return statistics.geometric_mean(known) if known else None
+
+
+def _ratio(top: float | None, bottom: float | None) -> float | None:
+    return top / bottom if top and bottom else None
+
+
+def summarise(rows: Sequence[Row]) -> list[Summary]:
+    summaries = []
+    for family in dict.fromkeys(row.family for row in rows):
+        members = [row for row in rows if row.family == family]
+        speedups = [row.speedup for row in members if row.speedup]
+        pairs = [(row.peer, row.ours) for row in members if row.peer]
+        summaries.append(
+            Summary(
+                family,
+                against=pairs[0][0].name if speedups else "the roofline",
+                cases=len(members),
+                compared=len(speedups),
+                speedup=_mean(speedups),
+                speedup_pdl_off=_mean(_ratio(peer.pdl_off_us, ours.pdl_off_us) for peer, ours in pairs),
+                speedup_pdl_on=_mean(_ratio(peer.pdl_on_us, ours.pdl_on_us) for peer, ours in pairs),
+                worst_speedup=min(speedups, default=None),
+                tflops=_mean(row.tflops for row in members),
+                gb_s=_mean(row.gb_s for row in members),
+                roofline_share=_mean(row.roofline_share for row in members),
+            )
+        )
+    return summaries
+
+
+def medians(samples: Iterable[tuple[str, object]]) -> dict[str, float]:
+    """The median of each library's numbers, from (name, number or error) pairs."""
+    numbers: dict[str, list[float]] = {}
+    for name, value in samples:
+        if isinstance(value, float):
+            numbers.setdefault(name, []).append(value)
+    return {name: statistics.median(values) for name, values in numbers.items()}
+
+
+def cliffs(rows: Sequence[Row]) -> list[str]:
+    """A sentence for each M of the sweep that breaks a limit."""
+    curves: dict[str, list[tuple[int, float]]] = {}
+    for row in rows:
+        if row.family == "sweep" and row.ours.best_us:
+            curves.setdefault(f"{row.shape['n']}x{row.shape['k']}", []).append((row.shape["m"], row.ours.best_us))
+    found = []
+    for shape, curve in curves.items():
+        curve.sort()
+        for index, ((m, us), (next_m, next_us)) in enumerate(pairwise(curve)):
+            best_m, best_us = min(curve[index + 1 :], key=lambda point: point[1])
+            if us > MAX_OVER_LARGER * best_us:
+                found.append(f"{shape}: M = {m} takes {us / best_us:.2f} times as long as the larger M = {best_m}")
+            # Across values of M that were left out, time may also grow as the work does.
+            if next_us > MAX_STEP * us * next_m / (m + 1):
+                found.append(f"{shape}: M = {next_m} takes {next_us / us:.2f} times as long as M = {m} before it")
+    return found
+
+
+def _cell(value: float | None, width: int, form: str) -> str:
+    return f"{'-' if value is None else format(value, form):>{width}}"
+
+
+def _rates(item: Row | Summary) -> str:
+    return _cell(item.tflops, 7, ".0f") + _cell(item.gb_s, 6, ".0f") + _cell(item.roofline_share, 5, ".0%")
+
+
+def error_line(name: str, error: str) -> str:
+    return f"    {name} failed: {textwrap.shorten(error, 300)}"
+
+
+def row_text(row: Row) -> str:
+    times = [row.ours.pdl_off_us, row.ours.pdl_on_us]
+    times += [row.peer.pdl_off_us, row.peer.pdl_on_us] if row.peer else [None, None]
+    line = f"{row.family:14}{row.case:34}{''.join(_cell(us, 8, '.1f') for us in times)}{_cell(row.speedup, 8, '.2f')}"
+    errors = [error_line(side.name, side.error) for side in (row.ours, row.peer) if side and side.error]
+    return "\n".join([line + _rates(row), *errors])
+
+
+def summary_text(summary: Summary) -> str:
+    cases = f"{summary.compared}/{summary.cases}" if 0 < summary.compared < summary.cases else summary.cases
+    return (
+        f"{summary.family:14}{summary.against:16}{cases:>6}{_cell(summary.speedup, 8, '.2f')}"
+        f"{_cell(summary.speedup_pdl_off, 8, '.2f')}{_cell(summary.speedup_pdl_on, 6, '.2f')}"
+        f"{_cell(summary.worst_speedup, 6, '.2f')}{_rates(summary)}"
+    )
+
+
+def medians_text(title: str, by_name: dict[str, float], unit: str) -> str:
+    ours = by_name.get(OURS.name)
+    parts = [
+        f"{name} {value:.2f} {unit}" + (f" ({value / ours:.1f} times ours)" if ours and name != OURS.name else "")
+        for name, value in by_name.items()
+    ]
+    return f"{title}: {', '.join(parts)}"
