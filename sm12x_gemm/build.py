@@ -49,6 +49,12 @@ def cache_dir() -> Path | None:
     return None
 
 
+def required_cache_dir() -> Path:
+    if (root := cache_dir()) is None:
+        raise ValueError("there is no home folder to hold the cache. Set SM12X_GEMM_CACHE_DIR.")
+    return root
+
+
 @cache
 def _warn_unsaved(reason: str) -> None:
     warnings.warn(
