@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -48,6 +49,12 @@ def driver_version() -> tuple[int, int] | None:
     except RuntimeError:
         return None
     return version // 1000, version % 1000 // 10
+
+
+def driver_release() -> str:
+    """The kernel module's own description of its version, which CUDA's version number does not pin down."""
+    described = Path("/proc/driver/nvidia/version")
+    return described.read_text() if described.exists() else ""
 
 
 class _ParamsBuffer(threading.local):

@@ -19,7 +19,10 @@ from .source import Source
 
 # By CUDA major version, newest first: the wheel and its library folder.
 WHEELS = {13: ("nvidia-cuda-nvrtc", "nvidia/cu13/lib"), 12: ("nvidia-cuda-nvrtc-cu12", "nvidia/cuda_nvrtc/lib")}
-OPTIONS = ("-std=c++17",)
+OPTIONS = (
+    "-std=c++17",
+    "-default-device",
+)
 
 
 class NvrtcError(RuntimeError):

@@ -285,7 +285,7 @@ def get_paged_mqa_logits_metadata(
 # ---- Quantisers. These are float32 arithmetic, which the kernel matches bit for bit, and can be captured in a graph.
 
 
-def _check_cast(call: str, x: Tensor, use_ue8m0: bool, gran_k: int, use_packed_ue8m0: bool = False) -> None:
+def check_cast(call: str, x: Tensor, use_ue8m0: bool, gran_k: int, use_packed_ue8m0: bool = False) -> None:
     encoding.require(call, "x", x, encoding.FLOATS, (2,))
     if gran_k not in (32, 128):
         raise ValueError(f"{call}: gran_k is {gran_k!r}, but must be 32 or 128.")
@@ -299,21 +299,21 @@ def _packed(scales: Tensor) -> Tensor:
 
 def per_token_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Operand:
     """FP8 values and a scale, max(amax, 1e-4) / 448, for each `gran_k` of a row. Packed scales are MN-major."""
-    _check_cast("per_token_cast_to_fp8", x, use_ue8m0, gran_k, use_packed_ue8m0)
+    check_cast("per_token_cast_to_fp8", x, use_ue8m0, gran_k, use_packed_ue8m0)
     values, scales = encoding.scale_down(x, 1, gran_k, encoding.FP8_MAX, use_ue8m0)
     return values.to(FP8), _packed(scales) if use_packed_ue8m0 else scales
 
 
 def per_block_cast_to_fp8(x: Tensor, use_ue8m0: bool, gran_k: int = 128) -> Operand:
     """FP8 values and a float32 scale for each block of `gran_k` x `gran_k`."""
-    _check_cast("per_block_cast_to_fp8", x, use_ue8m0, gran_k)
+    check_cast("per_block_cast_to_fp8", x, use_ue8m0, gran_k)
     values, scales = encoding.scale_down(x, gran_k, gran_k, encoding.FP8_MAX, use_ue8m0)
     return values.to(FP8), scales
 
 
 def per_token_cast_to_fp4(x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_packed_ue8m0: bool = False) -> Operand:
     """FP4 values, two in a byte, and a scale, max(amax, 1e-4) / 6, for each `gran_k` elements of a row."""
-    _check_cast("per_token_cast_to_fp4", x, use_ue8m0, gran_k, use_packed_ue8m0)
+    check_cast("per_token_cast_to_fp4", x, use_ue8m0, gran_k, use_packed_ue8m0)
     if x.shape[1] % 2:
         raise ValueError(f"per_token_cast_to_fp4: x has shape {tuple(x.shape)}, but its rows must be of even length.")
     values, scales = encoding.scale_down(x, 1, gran_k, encoding.FP4_MAX, use_ue8m0)

@@ -1,7 +1,7 @@
 """What the library holds for each GPU: its row, its loaded kernels and its prepared calls."""
 
 from collections.abc import Hashable
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class Runtime:
         self.card = gpu_for(device.capability, device.sms)
         self.gpu = environment().emulate or self.card  # the one that plans are made for
         self.sms = min(self.gpu.sms, self.card.sms)
+        self.tensor_map = lru_cache(maxsize=1024)(device.tensor_map)
         self._functions: dict[Plan, Any] = {}
 
     @cached_property

@@ -1,0 +1,78 @@
+"""FP8 and FP4 GEMMs and MQA logits for SM120, SM121 and Hopper GPUs, under DeepGEMM's names."""
+
+from . import reference, utils
+from .gemm import (
+    bf16_gemm_nn,
+    bf16_gemm_nt,
+    fp8_einsum,
+    fp8_fp4_gemm_nt,
+    fp8_gemm_nt,
+    fp8_m_grouped_gemm_nt_masked,
+    m_grouped_bf16_gemm_nt_contiguous,
+    m_grouped_bf16_gemm_nt_masked,
+    m_grouped_fp8_fp4_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_contiguous,
+    m_grouped_fp8_gemm_nt_masked,
+    m_grouped_gemm_masked,
+)
+from .gpus import UnsupportedGpuError
+from .layers import linear
+from .logits import (
+    fp8_fp4_mqa_logits,
+    fp8_fp4_paged_mqa_logits,
+    fp8_mqa_logits,
+    fp8_paged_mqa_logits,
+    get_paged_mqa_logits_metadata,
+)
+from .prenorm import tf32_hc_prenorm_gemm
+from .settings import (
+    get_compile_mode,
+    get_num_sms,
+    get_pdl,
+    get_tc_util,
+    set_block_size_multiple_of,
+    set_compile_mode,
+    set_ignore_compile_dims,
+    set_num_sms,
+    set_pdl,
+    set_tc_util,
+)
+from .utils import *  # noqa: F403
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "UnsupportedGpuError",
+    "bf16_gemm_nn",
+    "bf16_gemm_nt",
+    "fp8_einsum",
+    "fp8_fp4_gemm_nt",
+    "fp8_fp4_mqa_logits",
+    "fp8_fp4_paged_mqa_logits",
+    "fp8_gemm_nt",
+    "fp8_m_grouped_gemm_nt_masked",
+    "fp8_mqa_logits",
+    "fp8_paged_mqa_logits",
+    "get_compile_mode",
+    "get_num_sms",
+    "get_paged_mqa_logits_metadata",
+    "get_pdl",
+    "get_tc_util",
+    "linear",
+    "m_grouped_bf16_gemm_nt_contiguous",
+    "m_grouped_bf16_gemm_nt_masked",
+    "m_grouped_fp8_fp4_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_contiguous",
+    "m_grouped_fp8_gemm_nt_masked",
+    "m_grouped_gemm_masked",
+    "reference",
+    "set_block_size_multiple_of",
+    "set_compile_mode",
+    "set_ignore_compile_dims",
+    "set_num_sms",
+    "set_pdl",
+    "set_tc_util",
+    "tf32_hc_prenorm_gemm",
+    "utils",
+]
+__all__ += utils.__all__

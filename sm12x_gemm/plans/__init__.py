@@ -1,0 +1,57 @@
+"""From a problem and a GPU's row to the kernel that runs it. No GPU is needed."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from ..environment import environment
+from ..gpus import Gpu
+from ..problems import GemmProblem, LogitsProblem, PrenormProblem, Problem, QuantiseProblem
+from .base import Plan
+from .choice import gemm_candidates, gemm_plan, gemm_plans
+from .logits import SchedulePlan, logits_plan
+from .overrides import overridden
+from .prenorm import prenorm_plan, prenorm_plans
+from .quantise import QuantisePlan
+
+# The innermost is in force.
+forced_plans: list[Plan] = []
+
+
+def plan(problem: Problem, gpu: Gpu) -> Plan:
+    """The default plan."""
+    if isinstance(problem, GemmProblem):
+        return gemm_plan(problem, gpu)
+    if isinstance(problem, LogitsProblem):
+        return logits_plan(problem, gpu)
+    if isinstance(problem, PrenormProblem):
+        return prenorm_plan(problem, gpu)
+    return QuantisePlan(problem) if isinstance(problem, QuantiseProblem) else SchedulePlan()
+
+
+def all_plans(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
+    """Every default plan of this problem at any M, alignment and number of slices."""
+    if isinstance(problem, GemmProblem):
+        return gemm_plans(problem, gpu)
+    return prenorm_plans(problem) if isinstance(problem, PrenormProblem) else (plan(problem, gpu),)
+
+
+def candidates(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
+    """The plans that are worth timing, the default among them."""
+    return gemm_candidates(problem, gpu) if isinstance(problem, GemmProblem) else all_plans(problem, gpu)
+
+
+def requested(problem: Problem, gpu: Gpu) -> Plan | None:
+    """The plan that `forced` or the environment asks for, if either does."""
+    if forced_plans:
+        return forced_plans[-1]
+    return overridden(problem, gpu, environment()) if isinstance(problem, GemmProblem) else None
+
+
+@contextmanager
+def forced(plan: Plan) -> Iterator[None]:
+    """Every call in the process runs this plan, which must be one for its problem. For timing plans."""
+    forced_plans.append(plan)
+    try:
+        yield
+    finally:
+        forced_plans.pop()

@@ -1,0 +1,79 @@
+"""What the plans of the two GEMM kernels share."""
+
+import struct
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+from ..gpus import Gpu
+from ..problems import GemmProblem
+from .base import Plan, ceil_div
+
+MAX_SPLIT = 8  # the largest cluster that every GPU has
+
+# Asked of L2 before the dependency wait: what memory delivers while one kernel drains and the next starts.
+PREFETCH_US = 3.0
+
+
+class Launch(NamedTuple):
+    """The launch arguments that tune a kernel; gemm.cuh describes the last two."""
+
+    grid: int
+    band: int
+    prefetch: int
+
+
+def compiled_part(problem: GemmProblem) -> GemmProblem:
+    """The problem less its launch arguments."""
+    return replace(problem, m=0, groups=1, alignment=128, invariant=False)
+
+
+def k_blocks(problem: GemmProblem) -> int:
+    return ceil_div(problem.k, 64 if problem.b_type == "bf16" else 128)
+
+
+def b_block_bytes(problem: GemmProblem) -> int:
+    return 64 if problem.b_type == "e2m1" else 128
+
+
+def is_contiguous(problem: GemmProblem) -> bool:
+    return problem.grouping in ("indexed", "psum")
+
+
+def is_regular(problem: GemmProblem) -> bool:
+    """Whether the host knows every tile."""
+    return problem.grouping in ("dense", "batched")
+
+
+def expected_work(problem: GemmProblem) -> tuple[int, int]:
+    """How many groups are likely to have rows, and how many rows each."""
+    if not is_contiguous(problem):
+        return problem.groups, max(1, problem.m)
+    blocks = ceil_div(problem.m, problem.alignment)
+    if blocks < problem.groups and problem.groups >= 16:
+        # Some experts are certainly idle, which routing only allows when the others have a row or two.
+        return max(1, blocks), 2
+    live = max(1, min(blocks, problem.groups))
+    return live, max(problem.alignment // 2, problem.m // live - problem.alignment // 2)
+
+
+@dataclass(frozen=True)
+class GemmPlan(Plan):
+    arguments: ClassVar[struct.Struct] = struct.Struct("7Q 8q q2I q2I 5i 4x")  # Gemm in gemm.cuh
+
+    gemm: GemmProblem  # its compiled part
+    block_m: int
+    block_n: int
+    split: int  # blocks of a cluster that share K
+    stages: int
+
+    @property
+    def folder(self) -> str:
+        return f"{self.gemm.sfa}-{self.gemm.sfb}" if self.gemm.sfa else "unscaled"
+
+    def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
+        """`capped` says that `sms` is the caller's limit, and not all that the card has."""
+        raise NotImplementedError
+
+    def prefetch(self, gpu: Gpu, blocks: int) -> int:
+        budget = min(gpu.read_gb_s * 1e3 * PREFETCH_US, gpu.l2_mb * 2**18)
+        return round(budget / (blocks * self.block_n * b_block_bytes(self.gemm)))

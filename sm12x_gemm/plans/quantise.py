@@ -1,0 +1,20 @@
+"""The plan of the per-token quantiser."""
+
+import struct
+from dataclasses import dataclass
+from typing import ClassVar
+
+from ..problems import QuantiseProblem
+from .base import Plan
+
+
+@dataclass(frozen=True)
+class QuantisePlan(Plan):
+    kernel: ClassVar[str] = "quantise"
+    arguments: ClassVar[struct.Struct] = struct.Struct("3Q 3q 3i 4x")
+
+    problem: QuantiseProblem
+
+    @property
+    def threads(self) -> int:
+        return 256

@@ -1,0 +1,93 @@
+"""Plans of the stream kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from typing import ClassVar
+
+from ..gpus import Gpu
+from ..problems import GemmProblem
+from .base import ceil_div
+from .gemm import GemmPlan, Launch, compiled_part, expected_work, is_regular, k_blocks
+
+HEIGHTS = (8, 16, 32)
+WAVES = 1
+
+
+@dataclass(frozen=True)
+class StreamPlan(GemmPlan):
+    kernel: ClassVar[str] = "stream_gemm"
+
+    warps_n: int
+    warps_k: int
+    rolling: bool = False
+    max_registers: int = 0
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_n * self.warps_k
+
+    @property
+    def cluster(self) -> int:
+        return self.split
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.warps_k * self.block_m * (self.block_n + 4) * 4
+
+    @property
+    def registers(self) -> int:
+        """A thread's, a little overestimated."""
+        weights, tokens = self.block_n // self.warps_n // 8, self.block_m // 8
+        stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * 8
+        pointers = weights + tokens
+        for scales, rows in ((self.gemm.sfa, 2 * tokens), (self.gemm.sfb, weights)):
+            if scales:
+                count = rows if scales.rows == 1 else ceil_div(8 * rows, scales.rows)
+                stage += count * (1 if scales.type == "packed" else 128 // scales.depth)
+                pointers += count
+        return self.stages * stage + 2 * pointers + 2 * weights * tokens + (40 if is_regular(self.gemm) else 48)
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return max(1, 65536 // (self.threads * (self.max_registers or self.registers)))
+
+    def fits(self, gpu: Gpu) -> bool:
+        return (
+            self.registers <= min(255, 65536 // self.threads)
+            and self.smem_bytes <= gpu.smem_bytes
+            and not self.gemm.b_transposed
+        )
+
+    def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
+        tiles = ceil_div(problem.n, self.block_n) * expected_work(problem)[0]
+        # Blocks spread over all SMs, so a cap on those is one on blocks.
+        room = sms if capped else tiles * self.split if is_regular(problem) else sms * self.blocks_per_sm * WAVES
+        grid = max(1, min(tiles, room // self.split)) * self.split
+        return Launch(grid, 1, self.prefetch(gpu, grid))
+
+
+def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
+    """Every plan that can run the problem and gives each warp some of K."""
+    gemm, blocks = compiled_part(problem), max(1, k_blocks(problem))
+    for block_m, warp_n, warps_n, warps_k, split, stages in product(
+        HEIGHTS, (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 4, 8), (1, 2, 3, 4)
+    ):
+        if warps_n * warps_k <= 16 and stages <= ceil_div(blocks, warps_k * split) and warps_k * split <= blocks:
+            plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
+            if plan.fits(gpu):
+                yield plan
+
+
+def stream_cost(plan: StreamPlan, problem: GemmProblem, gpu: Gpu) -> float:
+    groups, rows = expected_work(problem)
+    warps = groups * ceil_div(problem.n, plan.block_n) * plan.split * plan.threads // 32
+    return (
+        100 * abs(plan.block_m - min((h for h in HEIGHTS if h >= rows), default=32))
+        + 20 * max(0, 1 - warps / (12 * gpu.sms))
+        + abs(plan.block_n - 32) / 8
+        + abs(plan.stages - 2)
+        + plan.warps_n
+        + 2 * plan.split
+        + abs(plan.warps_k - 4) / 4
+    )

@@ -1,0 +1,156 @@
+"""Plans of the tile kernel."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+from math import gcd
+from typing import ClassVar
+
+from ..gpus import Gpu
+from ..problems import GemmProblem, ScaleFormat
+from .base import align, ceil_div
+from .gemm import GemmPlan, Launch, b_block_bytes, compiled_part, expected_work, is_contiguous, is_regular, k_blocks
+
+MAX_STAGES = 12
+
+# Tile (M, N) to consumer warps (down, across).
+MMA_TILES = {
+    (16, 64): (1, 4),
+    (16, 128): (1, 8),
+    (32, 64): (2, 4),
+    (32, 128): (2, 4),
+    (64, 64): (2, 4),
+    (64, 128): (2, 4),
+    (128, 64): (4, 2),
+    (128, 96): (4, 2),
+    (128, 128): (4, 2),
+}
+WGMMA_TILES = {
+    **{(64, n): (4, 1) for n in (16, 32, 48, 64, 96, 128)},
+    (64, 192): (4, 2),
+    (64, 256): (4, 2),
+    **{(128, n): (8, 1) for n in (16, 32, 48, 64, 96, 128, 160, 176, 192)},
+    **{(256, n): (8, 1) for n in (64, 96, 112, 128)},
+}
+
+
+def _staged_scale_bytes(scales: ScaleFormat | None, hardware: bool, entries: int) -> int:
+    """The size of StagedScales in tile_gemm.cu."""
+    return align(entries * 128 // scales.depth * (1 if hardware else 4), 16) if scales else 16
+
+
+@dataclass(frozen=True)
+class TilePlan(GemmPlan):
+    kernel: ClassVar[str] = "tile_gemm"
+
+    warps_m: int
+    warps_n: int
+    wgmma: bool
+    hardware_scales: tuple[bool, bool]  # whether the MMA applies A's and B's
+    paired: bool = False  # two blocks side by side each load half of A's tile for both
+    staged: bool = False  # d leaves through shared memory and TMA
+    blocks_per_sm: int = 1
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps_m * self.warps_n + 128
+
+    @property
+    def cluster(self) -> int:
+        return 2 if self.paired else self.split
+
+    @property
+    def wgmma_n(self) -> int:
+        return self.block_n // self.warps_n
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """Of a producer and of a consumer thread, where an even share would leave consumers short."""
+        if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
+            return (40, 232) if self.wgmma and self.block_m * self.block_n > 128 * 160 else (56, 224)
+        return None
+
+    @property
+    def scale_registers(self) -> int:
+        return 8 if self.registers == (40, 232) else 16
+
+    @property
+    def smem_bytes(self) -> int:
+        sfa, sfb = self.gemm.sfa, self.gemm.sfb
+        operands = self.stages * (self.block_m * 128 + self.block_n * b_block_bytes(self.gemm))
+        split_sums = self.block_m * (self.block_n + 4) * 4 if self.split > 1 else 0
+        span = gcd(self.block_n // self.warps_n, sfb.rows) if sfb else 1
+        notes = 16 + _staged_scale_bytes(sfa, self.hardware_scales[0], self.block_m)
+        notes += _staged_scale_bytes(sfb, self.hardware_scales[1], self.block_n // span)
+        return max(operands, split_sums) + self.staged * self.block_m * self.block_n * 2 + self.stages * (notes + 16)
+
+    def fits(self, gpu: Gpu) -> bool:
+        # Each block also has 1 KB that CUDA keeps.
+        return (self.smem_bytes + 1024) * self.blocks_per_sm <= gpu.smem_bytes + 1024
+
+    def tiles(self, problem: GemmProblem) -> int:
+        """How many clusters' worth of work there is likely to be."""
+        groups, rows = expected_work(problem)
+        return groups * ceil_div(rows, self.block_m) * ceil_div(problem.n, self.block_n * (1 + self.paired))
+
+    def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
+        clusters = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster)
+        grid = self.cluster * (min(clusters, self.tiles(problem)) if is_regular(problem) else clusters)
+        # B is read once for each band, so a band is as tall as a share of L2 allows. In the contiguous layouts it
+        # gains nothing from crossing into the next expert.
+        band = gpu.l2_mb * 2**20 // 3 // (self.block_m * k_blocks(problem) * 128)
+        if is_contiguous(problem):
+            band = min(band, max(8, ceil_div(expected_work(problem)[1], self.block_m)))
+        return Launch(grid, max(2, min(band, 32)), self.prefetch(gpu, grid))
+
+
+def _hardware_scales(problem: GemmProblem, gpu: Gpu) -> tuple[bool, bool]:
+    """A UE8M0 scale goes to the MMA unless the other operand's needs the same pass in software anyway."""
+    sfa, sfb = problem.sfa, problem.sfb
+    if not (gpu.is_sm12x and sfa and sfb):
+        return False, False
+    both = sfa.is_ue8m0 and sfb.is_ue8m0
+    return both or (sfa.is_ue8m0 and sfa.depth == 32), both or (sfb.is_ue8m0 and sfb.depth == 32)
+
+
+def uses_wgmma(problem: GemmProblem, gpu: Gpu) -> bool:
+    coarse = all(scales is None or scales.depth == 128 for scales in (problem.sfa, problem.sfb))
+    return gpu.is_hopper and coarse and problem.b_type != "e2m1" and not problem.b_transposed
+
+
+def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
+    """Every plan that can run the problem, each with as many stages as fit."""
+    gemm, wgmma, hardware = compiled_part(problem), uses_wgmma(problem, gpu), _hardware_scales(problem, gpu)
+    splits = (1, 2, 3, 4, 6, 8) if not problem.invariant else (1,)
+    can_stage = problem.aligned and problem.out_type != "f32" and not problem.accumulate
+    for ((block_m, block_n), warps), split, paired, staged, blocks_per_sm in product(
+        (WGMMA_TILES if wgmma else MMA_TILES).items(), splits, (False, True), (False, True), (1, 2)
+    ):
+        area = block_m * block_n
+        if (
+            split > k_blocks(problem)
+            or (split > 1 and (paired or staged or area > 128 * 128))
+            or (paired and not wgmma)
+            or (staged and (not can_stage or block_n // warps[1] % 64))
+            or (blocks_per_sm == 2 and (not wgmma or area > (64 * 64 if block_m == 64 else 128 * 32)))
+            or (problem.b_transposed and block_n % 64)
+        ):
+            continue
+        plan = TilePlan(gemm, block_m, block_n, split, 2, *warps, wgmma, hardware, paired, staged, blocks_per_sm)
+        if plan.fits(gpu):
+            while plan.stages < MAX_STAGES and (deeper := replace(plan, stages=plan.stages + 1)).fits(gpu):
+                plan = deeper
+            yield plan
+
+
+def tile_cost(plan: TilePlan, problem: GemmProblem, gpu: Gpu) -> float:
+    groups, rows = expected_work(problem)
+    blocks, width = k_blocks(problem), b_block_bytes(problem)
+    waves = ceil_div(plan.tiles(problem), max(1, gpu.sms // plan.cluster))
+    compute = 2 * plan.block_m * plan.block_n * 128 / (gpu.fp8_tflops * 1e6 / gpu.sms)
+    loads = (min(rows, plan.block_m) * 128 / (1 + plan.paired) + plan.block_n * width) / 45e3
+    step = max(compute, loads, 0.15) * (1.1 if plan.stages < 3 else 1)
+    tile = ceil_div(blocks, plan.split) * step + (plan.split > 1) * 1.5
+    tile += plan.block_m * plan.block_n / (1e5 if plan.staged else 3e4)
+    floor = groups * problem.n * blocks * width / (gpu.read_gb_s * 1e3)
+    return (floor**4 + (waves * tile) ** 4) ** 0.25 * (1 + 0.01 * plan.blocks_per_sm + 0.01 * plan.cluster)

@@ -1,0 +1,58 @@
+// Hopper's own instructions: warpgroup MMAs, WGMMA_N columns wide, and multicast. No SM12x kernel includes this.
+
+constexpr int WGMMA_N = {{ plan.wgmma_n }};
+
+// Describes a K-major tile with 128-byte swizzled rows. Adding 2 moves it 32 bytes along K.
+DEVICE u64 wgmma_descriptor(const void* tile) {
+    return shared_address(tile) >> 4 & 0x3fff | 1ull << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
+}
+
+// Starts d = a b^T (+ d if `add`) on 64 x WGMMA_N, 32 bytes deep. Each warp gets 16 rows, laid out as by mma.sync.
+/*% set count = plan.wgmma_n // 2 %*/
+/*% for name, depth, extra in [("e4m3", 32, ""), ("bf16", 16, ", 0, 0")] %*/
+DEVICE void wgmma_{{ name }}(float (&d)[WGMMA_N / 8][4], u64 a, u64 b, bool add) {
+    asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %{{ count + 2 }}, 0;\n"
+                 "wgmma.mma_async.sync.aligned.m64n{{ plan.wgmma_n }}k{{ depth }}.f32.{{ name }}.{{ name }} "
+                 "{%{{ range(count) | join(", %") }}}, %{{ count }}, %{{ count + 1 }}, add, 1, 1{{ extra }};\n }"
+                 : /*% for i in range(count) %*/"+f"(d[{{ i // 4 }}][{{ i % 4 }}]){{ "" if loop.last else ", " }}/*% endfor %*/
+
+                 : "l"(a), "l"(b), "r"(int(add)) : "memory");
+}
+
+/*% endfor %*/
+// Keeps the compiler from moving uses of d across the asynchronous MMAs that write it.
+DEVICE void pin(float (&d)[WGMMA_N / 8][4]) {
+#pragma unroll
+    for (int i = 0; i < WGMMA_N / 2; ++i) asm volatile("" : "+f"(d[i / 4][i % 4]) :: "memory");
+}
+
+// Starts STEPS MMAs along K as one group. The whole warpgroup calls it.
+template <bool BF16_, int STEPS> DEVICE void wgmma_start(float (&d)[WGMMA_N / 8][4], const u8* a, const u8* b, bool add) {
+    const u64 from_a = wgmma_descriptor(a), from_b = wgmma_descriptor(b);
+    pin(d);
+    asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+    for (int step = 0; step < STEPS; ++step) {
+        if constexpr (BF16_) wgmma_bf16(d, from_a + 2 * step, from_b + 2 * step, add || step);
+        else wgmma_e4m3(d, from_a + 2 * step, from_b + 2 * step, add || step);
+    }
+    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Waits for all but the last PENDING groups; d is the one that is then needed.
+template <int PENDING> DEVICE void wgmma_wait(float (&d)[WGMMA_N / 8][4]) {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+    pin(d);
+}
+
+// tma_load() into the same place in both blocks of a pair, counted on the barrier of each.
+DEVICE void tma_load_pair(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z) {
+    asm volatile("cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 :: "r"(shared_address(to)), "l"(map), "r"(shared_address(bar)), "r"(x), "r"(y), "r"(z), "h"(u16(3))
+                 : "memory");
+}
+
+DEVICE void mbarrier_arrive_cluster(Mbarrier* bar, int rank) {
+    asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(cluster_address(bar, rank)) : "memory");
+}

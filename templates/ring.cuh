@@ -1,0 +1,44 @@
+// A ring of shared-memory slots that producer warps fill and consumer warps drain.
+
+template <int SLOTS> struct RingBarriers {
+    Mbarrier full[SLOTS], empty[SLOTS];
+
+    DEVICE void init(int producers, int consumers) {
+        for (int slot = 0; slot < SLOTS; ++slot) mbarrier_init(&full[slot], producers), mbarrier_init(&empty[slot], consumers);
+        fence_proxy_async();
+    }
+};
+
+// One warp's place in a ring.
+template <int SLOTS> struct Ring {
+    RingBarriers<SLOTS>& barriers;
+    int slot = 0;
+    u32 phase = 0;
+
+    DEVICE Mbarrier* full() const { return &barriers.full[slot]; }
+    DEVICE Mbarrier* empty() const { return &barriers.empty[slot]; }
+    DEVICE void wait_empty() const { mbarrier_wait(empty(), phase ^ 1); }
+    DEVICE void wait_full() const { mbarrier_wait(full(), phase); }
+
+    DEVICE void advance() {
+        if (++slot == SLOTS) slot = 0, phase ^= 1;
+    }
+
+    // A producer warp has written its share of the slot with ordinary stores.
+    DEVICE void publish() const {
+        sync_warp();
+        if (lane() == 0) mbarrier_arrive(full());
+    }
+
+    // A consumer warp has read the slot. Without the fence, TMA could refill it under a load still in flight.
+    DEVICE void release() const {
+        fence_proxy_async();
+        sync_warp();
+        if (lane() == 0) mbarrier_arrive(empty());
+    }
+};
+
+// Where TMA's swizzle puts 16-byte chunk `chunk` of row `row`, in a tile whose rows are ROW_BYTES (64 or 128) long.
+template <int ROW_BYTES> DEVICE int swizzled(int row, int chunk) {
+    return row * ROW_BYTES + ((chunk ^ (ROW_BYTES == 128 ? row & 7 : row >> 1 & 3)) << 4);
+}

@@ -1,0 +1,215 @@
+// A GEMM with many rows. Blocks are persistent. In each, one warp loads tiles by TMA, three fetch their scales, and
+// the consumer warps multiply. A cluster either splits K or, on Hopper, is a pair that shares its tile of A.
+/*% include "gemm.cuh" %*/
+/*% include "ring.cuh" %*/
+
+constexpr int BLOCK_M = {{ plan.block_m }}, BLOCK_N = {{ plan.block_n }}, STAGES = {{ plan.stages }};
+constexpr int WARPS_M = {{ plan.warps_m }}, WARPS_N = {{ plan.warps_n }}, CONSUMERS = WARPS_M * WARPS_N;
+constexpr int SPLIT = {{ plan.split }}, PAIR = {{ 2 if plan.paired else 1 }}, CLUSTER = SPLIT * PAIR;
+constexpr int THREADS = 32 * CONSUMERS + 128, SCALE_THREADS = 96;
+constexpr int WARP_N = BLOCK_N / WARPS_N, TILES_M = BLOCK_M / WARPS_M / 16, TILES_N = WARP_N / 8;
+constexpr bool B_TRANSPOSED = {{ plan.gemm.b_transposed }}, STAGED = {{ plan.staged }};
+constexpr bool HARDWARE_A = {{ plan.hardware_scales[0] }}, HARDWARE_B = {{ plan.hardware_scales[1] }};
+
+// Rows of A and d are numbered within their group, unless all groups share one matrix.
+constexpr bool SHARED_ROWS = GROUPING == Grouping::indexed || GROUPING == Grouping::psum;
+
+// One side's scales for one K block, as the consumers want them: UE8M0 bytes for the MMA, or floats.
+// Each of the COUNT entries serves SPAN rows.
+template <class Source, bool HARDWARE, int EXTENT, int SPAN_> struct alignas(16) StagedScales {
+    static constexpr int SPAN = SPAN_, COUNT = EXTENT / SPAN, IN_SOFTWARE = HARDWARE ? 0 : Source::PER_BLOCK;
+    static constexpr int EACH = Source::PER_BLOCK ? ceil_div(COUNT, SCALE_THREADS) : 0;
+    using Entry = typename Choose<HARDWARE, typename Choose<Source::PER_BLOCK == 4, u32, u8>::Type, float>::Type;
+
+    Entry entries[IN_SOFTWARE ? IN_SOFTWARE : 1][COUNT];
+
+    DEVICE void put(int entry, const Source& scales, int block) {
+        if (entry >= COUNT) return;
+        if constexpr (HARDWARE) entries[0][entry] = scales.bytes(block);
+#pragma unroll
+        for (int j = 0; j < IN_SOFTWARE; ++j) entries[j][entry] = scales.value(block, j);
+    }
+};
+using StagedA = StagedScales<ScalesA, HARDWARE_A, BLOCK_M, BF16 ? BLOCK_M : 1>;
+using StagedB = StagedScales<ScalesB, HARDWARE_B, BLOCK_N, BF16 ? BLOCK_N : gcd(WARP_N, ScalesB::ROWS)>;
+
+struct Operands { u8 a[BLOCK_M * 128], b[BLOCK_N * B_BLOCK_BYTES]; };
+struct Notes { Tile tile; StagedA a; StagedB b; };  // the tile is valid in its first stage
+using SplitSums = Partials<SPLIT, 1, BLOCK_M, BLOCK_N>;
+
+struct Shared {
+    union {
+        Operands operands[STAGES];
+        u8 split_sums[SPLIT > 1 ? sizeof(SplitSums) : 1];
+    };
+/*% if plan.staged %*/
+    u8 staging[CONSUMERS][TILES_M * WARP_N / 64][16 * 128];
+/*% endif %*/
+    Notes notes[STAGES];
+    RingBarriers<STAGES> barriers;
+};
+static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "TilePlan.smem_bytes disagrees with Shared");
+
+struct Params { TensorMap a, b, d; Gemm gemm; };
+
+// A consumer warp's sums. Its 16-row strips lie apart, so that a tile with few live rows still spreads over the warps.
+struct Accumulator {
+    int warp_m, column;
+    float sums[TILES_M][TILES_N][4];
+
+    DEVICE int row(int i) const { return (i * WARPS_M + warp_m) * 16; }
+};
+
+/*% include "tile_wgmma.cuh" if plan.wgmma else "tile_mma.cuh" %*/
+/*% include "tile_epilogue.cuh" %*/
+
+// This block's share of K.
+DEVICE int first_block() { return K_BLOCKS * int(blockIdx.x % SPLIT) / SPLIT; }
+DEVICE int end_block() { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; }
+
+// A producer warp's walk over this block's tiles.
+struct Walk {
+    Scheduler<BLOCK_M, BLOCK_N * PAIR> scheduler;
+    int index = blockIdx.x / CLUSTER;
+
+    DEVICE Tile next(const Gemm& p) {
+        Tile tile = scheduler.find(p, index);
+        tile.column += blockIdx.x % PAIR * BLOCK_N;
+        index += gridDim.x / CLUSTER;
+        return tile;
+    }
+
+    // Split sums pass through the ring's memory, so producers sit out the two barriers around them.
+    DEVICE void finish_tile() const {
+        if constexpr (SPLIT > 1) SplitSums::sync(), SplitSums::sync();
+    }
+};
+
+DEVICE void load_operands(const Params& p, Shared& shared) {
+    Ring<STAGES> ring{shared.barriers};
+    Walk walk;
+    for (Tile tile; (tile = walk.next(p.gemm)).group >= 0; walk.finish_tile()) {
+        const int a_group = SHARED_ROWS ? 0 : tile.group;
+        for (int block = first_block(); block < end_block(); ++block, ring.advance()) {
+            ring.wait_empty();
+            if (lane() == 0) {
+                Operands& to = shared.operands[ring.slot];
+                mbarrier_arrive_expect_tx(ring.full(), sizeof(Operands));
+/*% if plan.paired %*/
+                const int half = blockIdx.x % 2 * (BLOCK_M / 2);
+                tma_load_pair(to.a + half * 128, &p.a, ring.full(), block * 128, tile.row + half, a_group);
+/*% else %*/
+                tma_load(to.a, &p.a, ring.full(), block * 128, tile.row, a_group);
+/*% endif %*/
+                if constexpr (B_TRANSPOSED) {
+                    for (int n = 0; n < BLOCK_N; n += 64)
+                        tma_load(to.b + n * 128, &p.b, ring.full(), 2 * (tile.column + n), block * 64, tile.group);
+                } else {
+                    tma_load(to.b, &p.b, ring.full(), block * B_BLOCK_BYTES, tile.column, tile.group);
+                }
+            }
+            sync_warp();
+        }
+    }
+    ring.wait_empty();
+    ring.publish();
+}
+
+DEVICE void load_scales(const Gemm& p, Shared& shared, int thread) {
+    // Several K blocks' scales are fetched at once, as one load's latency is longer than a stage lasts.
+    constexpr int WORDS = StagedA::EACH * ScalesA::WORDS + StagedB::EACH * ScalesB::WORDS;
+    constexpr int AHEAD = WORDS ? clamp({{ plan.scale_registers }} / WORDS, 1, 8) : 1;
+    Ring<STAGES> ring{shared.barriers};
+    for (Walk walk;; walk.finish_tile()) {
+        const Tile tile = walk.next(p);
+        ring.wait_empty();
+        if (thread == 0) shared.notes[ring.slot].tile = tile;
+        if (tile.group < 0) return ring.publish();
+
+#pragma unroll 1
+        for (int first = first_block(); first < end_block(); first += AHEAD) {
+            ScalesA a[AHEAD][StagedA::EACH + 1];
+            ScalesB b[AHEAD][StagedB::EACH + 1];
+#pragma unroll
+            for (int s = 0; s < AHEAD; ++s) {
+                const int block = min(first + s, K_BLOCKS - 1);
+#pragma unroll
+                for (int i = 0; i < StagedA::EACH; ++i) {
+                    const int row = tile.row + clamp(thread + i * SCALE_THREADS, 0, max(tile.rows - 1, 0));
+                    a[s][i].fetch(ScalesA::find_row(p.sfa, p.sfa_strides, tile.group, row), p.sfa_strides, block);
+                }
+#pragma unroll
+                for (int i = 0; i < StagedB::EACH; ++i) {
+                    const int entry = min(thread + i * SCALE_THREADS, StagedB::COUNT - 1);
+                    const int row = min(tile.column + entry * StagedB::SPAN, N - 1);
+                    b[s][i].fetch(ScalesB::find_row(p.sfb, p.sfb_strides, tile.group, row), p.sfb_strides, block);
+                }
+            }
+#pragma unroll
+            for (int s = 0; s < AHEAD; ++s) {
+                if (first + s >= end_block()) break;
+                ring.wait_empty();
+                Notes& notes = shared.notes[ring.slot];
+#pragma unroll
+                for (int i = 0; i < StagedA::EACH; ++i) notes.a.put(thread + i * SCALE_THREADS, a[s][i], first + s);
+#pragma unroll
+                for (int i = 0; i < StagedB::EACH; ++i) notes.b.put(thread + i * SCALE_THREADS, b[s][i], first + s);
+                ring.publish();
+                ring.advance();
+            }
+        }
+    }
+}
+
+DEVICE void consume(const Params& p, Shared& shared, int warp) {
+    Ring<STAGES> ring{shared.barriers};
+    while (true) {
+        ring.wait_full();
+        const Tile tile = shared.notes[ring.slot].tile;
+        if (tile.group < 0) break;
+        Accumulator acc = {warp % WARPS_M, warp / WARPS_M * WARP_N, {}};
+#pragma unroll 1
+        for (int block = first_block(); block < end_block(); ++block, ring.advance()) {
+            ring.wait_full();
+            multiply(acc, shared.operands[ring.slot], shared.notes[ring.slot], ring, tile.rows);
+        }
+        write_tile(p, shared, acc, tile, warp);
+    }
+    if (STAGED && lane() == 0) tma_store_wait<0>();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) sm12x_tile_gemm(const __grid_constant__ Params p) {
+    Shared& shared = shared_memory<Shared>();
+    const int warp = warp_index();
+    if (threadIdx.x == 0) {
+        prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
+        shared.barriers.init(1 + SCALE_THREADS / 32, CONSUMERS * PAIR);
+    }
+    // Other groupings learn their weights from device data, which is not ready yet.
+    if constexpr ((GROUPING == Grouping::dense || GROUPING == Grouping::batched) && !B_TRANSPOSED) {
+        if (threadIdx.x == 32) {
+            const Tile tile = Walk().next(p.gemm);
+            for (int block = first_block(); block < min(first_block() + p.gemm.prefetch, end_block()); ++block)
+                tma_prefetch(&p.b, block * B_BLOCK_BYTES, tile.column, tile.group);
+        }
+    }
+    if constexpr (PAIR > 1) sync_cluster();
+    else sync_block();
+    griddep_wait();
+    griddep_launch_dependents();
+
+    if (warp >= CONSUMERS) {
+/*% if plan.registers %*/
+        setmaxnreg_dec<{{ plan.registers[0] }}>();
+/*% endif %*/
+        if (warp == CONSUMERS) load_operands(p, shared);
+        else load_scales(p.gemm, shared, threadIdx.x - (THREADS - SCALE_THREADS));
+    } else {
+/*% if plan.registers %*/
+        setmaxnreg_inc<{{ plan.registers[1] }}>();
+/*% endif %*/
+        consume(p, shared, warp);
+    }
+    // The other block of a pair may still arrive on this one's barriers.
+    if constexpr (PAIR > 1) sync_cluster();
+}
