@@ -16,8 +16,10 @@ VERSION = 1
 
 
 def any_m(problem: Problem) -> Problem:
-    """The one that stands for `problem` at every number of rows."""
-    return replace(problem, m=1) if isinstance(problem, GemmProblem | PrenormProblem) else problem
+    """The one that stands for `problem` at every number of rows, and so at every alignment and number of slices."""
+    if isinstance(problem, GemmProblem):
+        return replace(problem, m=1, alignment=128)
+    return replace(problem, m=1, splits=1) if isinstance(problem, PrenormProblem) else problem
 
 
 def record(problem: Problem) -> None:

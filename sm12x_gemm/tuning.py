@@ -52,6 +52,8 @@ def _choice_from_json(entry: object) -> Choice:
     problem = stored.problem_from_json(entry.get("problem"))
     if not isinstance(problem, GemmProblem):
         raise ValueError("only GEMMs are tuned")
+    if problem.alignment == 0:
+        raise ValueError("alignment is 0, but must be positive")
     return Choice(entry["gpu"], problem, stored.decode(int, entry.get("from_m"), "from_m"), entry["plan"])
 
 
@@ -113,10 +115,10 @@ def _offered(choice: Choice, problem: GemmProblem, gpu: Gpu) -> Plan | None:
 
 def tuned(problem: Problem, gpu: Gpu) -> Plan | None:
     """The stored plan for `problem` on `gpu`, if there is one."""
-    for choice in _choices(problem, gpu):
-        # A plan for the range's largest m serves the smaller ones too.
-        if isinstance(problem, GemmProblem) and choice.from_m <= problem.m <= choice.problem.m:
-            return _offered(choice, gpu)
+    if isinstance(problem, GemmProblem):
+        for choice in _choices(problem, gpu):
+            if choice.from_m <= problem.m <= choice.problem.m and problem.alignment == choice.problem.alignment:
+                return _offered(choice, gpu)
     return None
 
 

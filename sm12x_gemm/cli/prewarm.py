@@ -1,0 +1,93 @@
+"""Compile every kernel that a model, a recorded run or a weight shape needs. No GPU is required."""
+
+import argparse
+import json
+import time
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from .. import build, plans, probe, runtime, tuning
+from ..environment import environment
+from ..gpus import GPUS, Gpu, gpu_named
+from ..jit.source import Source
+from ..plans.base import Target
+from ..prewarm import inputs
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    gpu: str
+    name: str
+    problem: str
+    sources: list[Source]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inputs.add_arguments(parser)
+    names = f"{', '.join(GPUS)}, or ARCH:SMS as in sm_120:48"
+    parser.add_argument("--gpu", action="append", metavar="NAME", help=f"{names}; repeatable (default: the local GPU)")
+    parser.add_argument("--dry-run", action="store_true", help="list the work and compile nothing")
+    parser.add_argument("--json", action="store_true", help="print the summary as a JSON object")
+
+
+def _cards(args: argparse.Namespace) -> Iterator[tuple[Gpu, Target]]:
+    if args.gpu:
+        yield from ((card, Target.of(card.arch)) for card in dict.fromkeys(map(gpu_named, args.gpu)))
+        return
+    if not torch.cuda.is_available():
+        raise ValueError(f"no GPU is visible, so name the one that will serve: --gpu {' | '.join(GPUS)} | sm_120:SMS")
+    held = runtime.runtime_for(runtime.current_device())
+    if held.card.is_sm12x and not args.dry_run:
+        # The probe's verdict on the card itself decides which instructions its kernels use.
+        build.build_all([probe.source(held.card.arch)])
+        yield held.card, held.target
+    else:
+        yield held.card, Target.of(held.card.arch)
+
+
+def _rows(wanted: inputs.Inputs, card: Gpu, target: Target) -> Iterator[Row]:
+    gpu = environment().emulate or card
+    work = wanted.work(card, gpu)
+    for item in work:
+        needed = dict.fromkeys((*plans.all_plans(item.problem, gpu), *tuning.all_tuned(item.problem, gpu)))
+        yield Row(card.name, item.name, inputs.describe(item.problem), [plan.source(target) for plan in needed])
+    if work and card.is_sm12x:
+        yield Row(card.name, "start-up", "instruction probe", [probe.source(card.arch)])
+
+
+def _list(rows: list[Row], as_json: bool) -> None:
+    missing = {source: not build.cached(source) for row in rows for source in row.sources}
+    counts = {"compiled": 0, "cached": len(missing) - sum(missing.values()), "missing": sum(missing.values())}
+    if as_json:
+        work = [{"gpu": r.gpu, "name": r.name, "problem": r.problem, "kernels": len(r.sources)} for r in rows]
+        print(json.dumps(counts | {"work": work}))
+        return
+    for row in rows:
+        absent = sum(missing[source] for source in row.sources)
+        print(f"{row.gpu:13} {row.name:28} {row.problem:58} {len(row.sources):2} kernels, {absent} to compile")
+    print(f"{counts['missing']} kernels to compile, {counts['cached']} already cached")
+
+
+def run(args: argparse.Namespace) -> int:
+    start, wanted, root = time.perf_counter(), inputs.Inputs(args), build.required_cache_dir()
+    rows = [row for card, target in _cards(args) for row in _rows(wanted, card, target)]
+    if any(getattr(environment(), name) for name in ("kernel", "tile", "stages", "split")):
+        warnings.warn("plans forced by SM12X_GEMM_KERNEL, _TILE, _STAGES or _SPLIT are not prewarmed", stacklevel=1)
+    if args.dry_run:
+        _list(rows, args.json)
+        return 0
+    counts = build.build_all((source for row in rows for source in row.sources), args.jobs, progress=True)
+    if counts.unsaved:
+        raise ValueError(f"{counts.unsaved} kernels could not be saved in {root}")
+    seconds, gpus = time.perf_counter() - start, list(dict.fromkeys(row.gpu for row in rows))
+    if args.json:
+        summary = {"compiled": counts.compiled, "cached": counts.cached, "seconds": round(seconds, 1)}
+        print(json.dumps(summary | {"gpus": gpus, "cache_dir": str(root)}))
+    elif rows:
+        print(
+            f"{', '.join(gpus)}: {counts.compiled} compiled, {counts.cached} already cached, in {seconds:.1f} s: {root}"
+        )
+    return 0

@@ -1,0 +1,67 @@
+"""Time the candidate GEMM plans on the local GPU, and store those that beat the default."""
+
+import argparse
+import sys
+import time
+
+from .. import build, probe, runtime, tuner, tuning
+from ..prewarm import inputs
+from ..problems import GemmProblem
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    inputs.add_arguments(parser)
+    parser.add_argument("--max-m", type=inputs.count, default=8192, metavar="N", help="most tokens in a step (8192)")
+    parser.add_argument("--output", type=inputs.file, metavar="FILE", help="default: the tuning file that calls read")
+
+
+def _spans(wanted: inputs.Inputs, held: runtime.Runtime, max_m: int) -> dict[GemmProblem, list[tuner.Span]]:
+    spans = {}
+    for item in wanted.work(held.card, held.gpu):
+        if item.served and isinstance(item.problem, GemmProblem):
+            if tuner.can_tune(item.problem):
+                spans[item.problem] = list(tuner.spans(item.problem, max_m))
+            else:
+                print(f"{inputs.describe(item.problem)}: this form of the call is not tuned")
+    return spans
+
+
+def _report(span: tuner.Span, result: tuner.Result) -> None:
+    rows = f"{span.rows[0]}-{span.rows[-1]}"
+    verdict = f"tuned from m={result.from_m}" if result.plan else "default kept"
+    times = f"{result.default_us:9.1f} -> {result.tuned_us:9.1f} us {result.default_us / result.tuned_us:5.2f}x"
+    print(f"  m {rows:14}{times}  {verdict}", flush=True)
+    for plan, reason in result.wrong.items():
+        print(f"WRONG RESULT, please report it: {plan}: {reason}", file=sys.stderr)
+
+
+def run(args: argparse.Namespace) -> int:
+    start, wanted, device = time.perf_counter(), inputs.Inputs(args), runtime.current_device()
+    held = runtime.runtime_for(device)
+    if held.gpu != held.card:
+        raise ValueError(f"times on this GPU say nothing about {held.gpu.name}. Unset SM12X_GEMM_EMULATE to tune.")
+    file = args.output or tuning.path() or build.required_cache_dir()
+    choices = {(choice.gpu, choice.problem): choice for choice in (tuning.read(file) if file.exists() else [])}
+    tuning.write(file, choices.values())  # fails now, not after the work, if it cannot be written
+
+    work = _spans(wanted, held, args.max_m)
+    if held.card.is_sm12x:
+        build.build_all([probe.source(held.card.arch)])
+    tried = {plan for spans in work.values() for span in spans for plan in span.plans(held.gpu)}
+    build.build_all((plan.source(held.target) for plan in tried), args.jobs, progress=True)
+
+    results = []
+    for problem, spans in work.items():
+        print(inputs.describe(problem))
+        for span in spans:
+            results.append(result := tuner.tune(span, held.gpu, device))
+            _report(span, result)
+            choices.pop(key := (held.gpu.name, span.top), None)
+            if result.plan:
+                choices[key] = tuning.Choice(*key, result.from_m, tuning.plan_to_json(result.plan))
+        tuning.write(file, choices.values())
+    improved = sum(result.plan is not None for result in results)
+    print(
+        f"{held.gpu.name}: {improved} of {len(results)} ranges improved, in {time.perf_counter() - start:.0f} s: {file}"
+    )
+    return int(any(result.wrong for result in results))

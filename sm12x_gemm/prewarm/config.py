@@ -1,0 +1,90 @@
+"""Finding and reading a Hugging Face config.json."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from .. import stored
+
+MAX_SIZE = 1 << 20
+
+
+class NotUnderstoodError(ValueError):
+    def __init__(self, config: "Config", reason: str) -> None:
+        super().__init__(
+            f"{config.origin} describes a model that prewarm does not understand: {reason}. Serve it once with "
+            "SM12X_GEMM_RECORD=FILE, then pass --manifest FILE."
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    """The language model's fields. One that is null counts as absent."""
+
+    origin: str
+    fields: dict[str, Any]
+
+    def __contains__(self, name: str) -> bool:
+        return self.fields.get(name) is not None
+
+    def size(self, name: str, default: int | None = None) -> int:
+        """A field that is a number. It may be 0 only if it is optional."""
+        if name not in self:
+            if default is None:
+                raise NotUnderstoodError(self, f"it has no {name}")
+            return default
+        value, lowest = self.fields[name], int(default != 0)
+        if type(value) not in (int, float) or not lowest <= value <= MAX_SIZE or value % 1:
+            raise self._invalid(name, f"a whole number from {lowest} to {MAX_SIZE}")
+        return int(value)
+
+    def word(self, name: str, default: str = "") -> str:
+        return self._typed(name, str, "a string").strip().lower() or default
+
+    def items(self, name: str) -> list[Any]:
+        return list(self._typed(name, list, "a list"))
+
+    def section(self, name: str) -> "Config":
+        return Config(self.origin, self._typed(name, dict, "an object"))
+
+    def _typed(self, name: str, kind: type, described: str) -> Any:
+        if name in self and not isinstance(self.fields[name], kind):
+            raise self._invalid(name, described)
+        return self.fields.get(name) or kind()
+
+    def _invalid(self, name: str, allowed: str) -> ValueError:
+        return ValueError(f"{self.origin}: {name} is {stored.show(self.fields[name])}, but must be {allowed}")
+
+
+def _download(model: str) -> Path:
+    try:
+        from huggingface_hub import hf_hub_download
+    except ImportError:
+        raise ValueError(
+            f"--model {model}: no such file or folder. If it is a Hugging Face id, run `pip install huggingface_hub`."
+        ) from None
+    try:
+        return Path(hf_hub_download(model, "config.json"))
+    except Exception as error:  # its errors have no common base, and differ between its versions
+        reason = str(error).strip().partition("\n")[0]
+        raise ValueError(f"--model {model}: no such file or folder, and Hugging Face answered: {reason}") from None
+
+
+def _locate(model: str) -> Path:
+    path = Path(os.path.expanduser(model))
+    if path.is_dir():
+        return path / "config.json"
+    # A mistyped path is not sent to the hub.
+    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and path.suffix.lower() != ".json"
+    return _download(model) if is_id and not path.exists() else path
+
+
+def load(model: str) -> Config:
+    """`model` is a config.json, the folder that holds one, or a Hugging Face id."""
+    path = _locate(model)
+    outer = Config(str(path), stored.parse_object(stored.read_text(path), path))
+    # A multimodal model keeps its language model's sizes inside, and usually its quantisation outside.
+    inner = outer.section("text_config").fields
+    return Config(outer.origin, outer.fields | {name: value for name, value in inner.items() if value is not None})

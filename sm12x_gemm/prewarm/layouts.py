@@ -1,0 +1,65 @@
+"""The forms in which clients send a layer: its scale layouts, groupings and page sizes on each kind of GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import product
+
+from ..gpus import Gpu
+from ..problems import GemmProblem, Grouping, LogitsProblem, Problem, ScaleFormat, ScheduleProblem
+from .layers import Layer
+
+FLOAT32_ROWS, FLOAT32_BLOCKS = ScaleFormat("f32", 1, 128), ScaleFormat("f32", 128, 128)
+PACKED = ScaleFormat("packed", 1, 128)
+PAGE = 64
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A problem, at every number of rows."""
+
+    name: str
+    problem: Problem
+    served: bool = True  # False if only a warm-up sends it, so that its speed does not matter
+
+
+def _weight_scales(problem: GemmProblem, gpu: Gpu, ue8m0: bool, every_layout: bool) -> list[ScaleFormat]:
+    """What transform_sf_into_required_layout makes of a checkpoint's scales."""
+    fp4 = problem.b_type == "e2m1"
+    plain, packed = (replace(FLOAT32_ROWS, depth=32), replace(PACKED, depth=32)) if fp4 else (FLOAT32_BLOCKS, PACKED)
+    if not gpu.is_sm12x:
+        return [plain]
+    return [plain, packed] if every_layout else [packed if ue8m0 or fp4 else plain]
+
+
+def _calls(name: str, problem: GemmProblem, card: Gpu, every_layout: bool) -> dict[tuple[Grouping, ScaleFormat], bool]:
+    """Each grouping and layout of activation scales, and whether serving sends it."""
+    grouping, fp4 = problem.grouping, problem.b_type == "e2m1"
+    if fp4 and card.is_hopper:
+        return {}
+    usual = FLOAT32_ROWS if card.is_hopper else PACKED
+    scales = [usual, FLOAT32_ROWS] if every_layout or (grouping, name) == ("masked", "experts.w13") else [usual]
+    if (grouping, name) == ("indexed", "experts.w13") and not every_layout:
+        scales = [FLOAT32_ROWS]  # as the step that sorts tokens by expert leaves them
+    warm_up = {(grouping, FLOAT32_ROWS): False} if grouping in ("dense", "indexed") and not fp4 else {}
+    served: Grouping = "psum" if grouping == "indexed" and not card.is_sm12x else grouping
+    return warm_up | dict.fromkeys(product((served, grouping) if every_layout else (served,), scales), True)
+
+
+def as_sent(layer: Layer, card: Gpu, gpu: Gpu, ue8m0: bool, every_layout: bool) -> Iterator[Work]:
+    """What vLLM 0.35 sends by default when it sees `card` and the library plans for `gpu`.
+
+    `ue8m0` says that the checkpoint's scales are powers of two. `every_layout` adds what other settings send.
+    """
+    name, problem = layer.name, layer.problem
+    if isinstance(problem, GemmProblem):
+        for (grouping, sfa), served in _calls(name, problem, card, every_layout).items():
+            for sfb in _weight_scales(problem, gpu, ue8m0, every_layout):
+                yield Work(name, replace(problem, sfa=sfa, sfb=sfb, grouping=grouping), served)
+    elif isinstance(problem, LogitsProblem):
+        yield Work(name, problem)
+        yield Work(name, ScheduleProblem())
+        # Other numbers of draft tokens are flattened to one row each, or share the kernel for four.
+        for next_n in (1, 2) if card.is_sm12x else (1, 2, 4) if card.is_hopper else (1, 2, 3, 4):
+            yield Work(name, replace(problem, page=PAGE, next_n=next_n))
+    else:
+        yield Work(name, problem)
