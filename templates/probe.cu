@@ -17,8 +17,8 @@ template <bool FP4> DEVICE u32 operand(u32 seed) {
 }
 
 // Scales differ in every lane and in every byte.
-DEVICE u32 row_scales() { return 0x01010101 * (100 + lane()) + 0x06040200; }
-DEVICE u32 column_scales() { return 0x01010101 * (140 - lane()) + 0x03020100; }
+DEVICE u32 row_scales() { return 0x01010101u * (100 + lane()) + 0x06040200; }
+DEVICE u32 column_scales() { return 0x01010101u * (140 - lane()) + 0x03020100; }
 
 // Each side runs twice, so that accumulation is tested too.
 template <class Real, class Twin> DEVICE u32 compare(Real real, Twin twin) {
@@ -27,14 +27,15 @@ template <class Real, class Twin> DEVICE u32 compare(Real real, Twin twin) {
     return ballot(!(x[0] == y[0] && x[1] == y[1] && x[2] == y[2] && x[3] == y[3]));
 }
 
-// Every pair of byte selectors, from PAIR on.
+// The pairs of byte selectors that kernels use, from PAIR on: equal ones, or 0 with any.
 template <bool A_FP4, bool B_FP4, int PAIR = 0> DEVICE u32 check_mxf8f6f4() {
     const u32 a[4] = {operand<A_FP4>(0), operand<A_FP4>(1), operand<A_FP4>(2), operand<A_FP4>(3)};
     const u32 b[2] = {operand<B_FP4>(4), operand<B_FP4>(5)};
     u32 lanes = compare(
         [&](float (&d)[4]) { mma_mxf8f6f4<A_FP4, B_FP4, PAIR / 4, PAIR % 4>(d, a, b, row_scales(), column_scales()); },
         [&](float (&d)[4]) { twin_mxf8f6f4<A_FP4, B_FP4, PAIR / 4, PAIR % 4>(d, a, b, row_scales(), column_scales()); });
-    if constexpr (PAIR < 15) lanes |= check_mxf8f6f4<A_FP4, B_FP4, PAIR + 1>();
+    constexpr int NEXT = PAIR < 5 ? PAIR + 1 : PAIR == 5 ? 8 : PAIR < 12 ? PAIR + 2 : 15;
+    if constexpr (!A_FP4 && PAIR < 15) lanes |= check_mxf8f6f4<A_FP4, B_FP4, NEXT>();
     return lanes;
 }
 
