@@ -37,6 +37,7 @@ from .settings import (
     set_pdl,
     set_tc_util,
 )
+from .support import is_supported
 from .utils import *  # noqa: F403
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "get_paged_mqa_logits_metadata",
     "get_pdl",
     "get_tc_util",
+    "is_supported",
     "linear",
     "m_grouped_bf16_gemm_nt_contiguous",
     "m_grouped_bf16_gemm_nt_masked",

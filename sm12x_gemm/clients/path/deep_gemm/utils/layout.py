@@ -1,0 +1,1 @@
+from sm12x_gemm.utils.layout import *  # noqa: F403

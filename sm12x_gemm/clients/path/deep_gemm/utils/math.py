@@ -1,0 +1,1 @@
+from sm12x_gemm.utils.math import *  # noqa: F403
