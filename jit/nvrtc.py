@@ -153,6 +153,13 @@ def compiler_for(arch: str) -> Compiler:
     return choose(arch, installed(), driver_cuda, torch.version.cuda)
 
 
+def working_compiler(arch: str) -> Compiler:
+    """The same, once it has compiled something: a wheel can be listed as installed and still not load."""
+    compiler = compiler_for(arch)
+    compiler.compile(Source("empty", arch, "", "__global__ void empty() {}"))
+    return compiler
+
+
 def _local_archs() -> set[str]:
     return {"sm_{}{}a".format(*torch.cuda.get_device_capability(i)) for i in range(torch.cuda.device_count())}
 

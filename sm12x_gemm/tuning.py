@@ -100,7 +100,7 @@ def _choices(problem: Problem, gpu: Gpu) -> list[Choice]:
     return by_subject.get((gpu.name, any_m(problem)), []) if by_subject else []
 
 
-def _offered(choice: Choice, problem: GemmProblem, gpu: Gpu) -> Plan | None:
+def _offered(choice: Choice, gpu: Gpu) -> Plan | None:
     problem = choice.problem
     for plan in plans.candidates(problem, gpu):
         if plan_to_json(plan) == choice.plan:

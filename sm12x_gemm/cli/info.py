@@ -14,7 +14,6 @@ from .. import build, tuning
 from ..environment import VARIABLES, environment, unknown_variables
 from ..gpus import GPUS, gpu_for
 from ..jit import cache, driver, nvrtc
-from ..jit.source import Source
 from . import USER_ERRORS
 
 
@@ -70,9 +69,7 @@ def _compilers() -> Iterator[str]:
     supported = dict.fromkeys(gpu.arch for gpu in GPUS.values())
     local = {"sm_{}{}a".format(*capability) for _, capability, _ in _cards()}
     for arch in [arch for arch in supported if arch in local] or supported:
-        compiler = nvrtc.compiler_for(arch)
-        compiler.compile(Source("empty", arch, "", 'extern "C" __global__ void empty() {}'))
-        yield f"{arch} compiles with {compiler}"
+        yield f"{arch} compiles with {nvrtc.working_compiler(arch)}"
 
 
 def _cache() -> Iterator[str]:
@@ -112,6 +109,8 @@ def _clients() -> Iterator[str]:
             yield Fault("vLLM will not find the plugin. Install sm12x-gemm with pip, in vLLM's environment.")
         elif plugin not in os.environ.get("VLLM_PLUGINS", plugin).split(","):
             yield Fault(f"VLLM_PLUGINS leaves the plugin out. Add {plugin} to it.")
+        if environment().takeover is False:
+            yield Fault("SM12X_GEMM_TAKEOVER turns the plugin off. Unset it.")
         if os.environ.get("VLLM_USE_DEEP_GEMM", "").strip() == "0":
             yield Fault("VLLM_USE_DEEP_GEMM=0 keeps vLLM's GEMMs off this library. Unset it.")
     if "sglang" in found:

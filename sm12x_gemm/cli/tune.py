@@ -4,6 +4,8 @@ import argparse
 import sys
 import time
 
+import torch
+
 from .. import build, probe, runtime, tuner, tuning
 from ..prewarm import inputs
 from ..problems import GemmProblem
@@ -27,10 +29,10 @@ def _spans(wanted: inputs.Inputs, held: runtime.Runtime, max_m: int) -> dict[Gem
 
 
 def _report(span: tuner.Span, result: tuner.Result) -> None:
-    rows = f"{span.rows[0]}-{span.rows[-1]}"
+    rows = f"{span.rows[0]}-{span.rows[-1]}" + (f"/{span.rows.step}" if span.rows.step > 1 else "")
     verdict = f"tuned from m={result.from_m}" if result.plan else "default kept"
     times = f"{result.default_us:9.1f} -> {result.tuned_us:9.1f} us {result.default_us / result.tuned_us:5.2f}x"
-    print(f"  m {rows:14}{times}  {verdict}", flush=True)
+    print(f"  m {rows:18}{times}  {verdict}", flush=True)
     for plan, reason in result.wrong.items():
         print(f"WRONG RESULT, please report it: {plan}: {reason}", file=sys.stderr)
 
@@ -54,7 +56,11 @@ def run(args: argparse.Namespace) -> int:
     for problem, spans in work.items():
         print(inputs.describe(problem))
         for span in spans:
-            results.append(result := tuner.tune(span, held.gpu, device))
+            try:
+                results.append(result := tuner.tune(span, held.gpu, device))
+            except torch.OutOfMemoryError:
+                print(f"  m {span.rows[0]} and up: not tuned, as the GPU has too little free memory")
+                break
             _report(span, result)
             choices.pop(key := (held.gpu.name, span.top), None)
             if result.plan:
