@@ -61,11 +61,11 @@ def mn_major(scales: Tensor) -> Tensor:
 def decode_values(values: Tensor) -> Tensor:
     """FP8, FP4 or plain values in float64."""
     if values.dtype != FP4:
-        return values.double()
+        return values.to(torch.float64, copy=True)
     codes = torch.stack((values & 15, (values >> 4) & 15), dim=-1).flatten(-2)
     index = codes & 7
     halves = torch.where(index < 2, index, (2 + (index & 1)) << ((index >> 1) - 1).clamp(min=0))
-    return torch.where(codes < 8, halves, -halves).double() / 2
+    return torch.where(codes < 8, halves, -halves).double().div_(2)
 
 
 def decode_scales(scales: Tensor) -> Tensor:
@@ -83,10 +83,9 @@ def decode_scales(scales: Tensor) -> Tensor:
 def encode_fp4(x: Tensor) -> Tensor:
     """The nearest E2M1 values, ties to even, two in a byte."""
     size = x.abs()
-    codes = torch.zeros_like(x, dtype=torch.uint8)
-    for below, midpoint in enumerate((0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0)):
-        codes += size >= midpoint if below % 2 else size > midpoint
-    codes = torch.where((x < 0) & (codes > 0), codes + 8, codes)
+    # The codes step by 0.5 up to 2, by 1 up to 4 and then by 2: the lowest of those three lines.
+    codes = (size * 2).round().minimum(size.round() + 2).minimum((size / 2).round() + 4).clamp(max=7)
+    codes = (codes + 8 * (x < -0.25)).to(torch.uint8)
     return (codes[:, 0::2] | (codes[:, 1::2] << 4)).view(FP4)
 
 

@@ -26,11 +26,11 @@ def dequantise(operand: Operand | Tensor, block: Block = (128, 128)) -> Tensor:
         return operand.double()
     values, scales = decode_values(operand[0]), decode_scales(operand[1])
     mn, k = values.shape[-2:]
-    rows = next((rows for rows in (block[0], 1, 128, 32) if ceil_div(mn, rows) == scales.shape[-2]), None)
+    rows = next((rows for rows in (block[0], 1, 128, 32, mn) if ceil_div(mn, rows) == scales.shape[-2]), None)
     if rows is None or scales.shape[-1] < ceil_div(k, block[1]):
         raise ValueError(f"scales of shape {tuple(operand[1].shape)} do not fit {mn} x {k} values in blocks of {block}")
     scales = scales[..., torch.arange(k, device=values.device) // block[1]]
-    return values * scales[..., torch.arange(mn, device=values.device) // rows, :]
+    return values.mul_(scales if rows == 1 else scales[..., torch.arange(mn, device=values.device) // rows, :])
 
 
 def _blocks(recipe: Any, recipe_a: Block | None, recipe_b: Block | None) -> tuple[Block, Block]:
@@ -167,11 +167,14 @@ def tf32_hc_prenorm_gemm(a: Tensor, b: Tensor, d: Tensor, sqr_sum: Tensor, num_s
 def linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None = None) -> Tensor:
     """x @ weight.T + bias, with x quantised to FP8 in blocks of 1 x 128."""
     k = x.shape[-1]
-    blocks_in_scale = 4 if weight_scales.dtype == torch.int32 else 1
-    depth = 128 if weight.dtype != FP4 and weight_scales.shape[-1] == ceil_div(k, 128 * blocks_in_scale) else 32
+    weight = weight if weight.dtype == FP8 else weight.view(FP4)
+    scales = weight_scales.view(torch.float8_e8m0fnu) if weight_scales.dtype == torch.uint8 else weight_scales
+    if scales.dtype != torch.int32 and scales.shape[1:].numel() == 1:  # one for the weight, or for each row
+        scales = scales.reshape(-1, 1).expand(-1, ceil_div(k, 128))
+    depth = 128 if scales.shape[1] == ceil_div(k, 512 if scales.dtype == torch.int32 else 128) else 32
     d = x.new_empty((*x.shape[:-1], len(weight)))
     a = per_token_cast_to_fp8(x.reshape(-1, k), use_ue8m0=False)
-    fp8_gemm_nt(a, (weight, weight_scales), d.view(-1, len(weight)), bias, None, (1, 128), (depth, depth))
+    fp8_gemm_nt(a, (weight, scales), d.view(-1, len(weight)), bias, None, (1, 128), (depth, depth))
     return d
 
 

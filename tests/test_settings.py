@@ -1,0 +1,94 @@
+"""The process-wide settings, and the names that clients look for."""
+
+import pytest
+from calls import K, N, twin
+
+import sm12x_gemm
+from sm12x_gemm import runtime, testing
+from sm12x_gemm.testing import same_bits
+from sm12x_gemm.testing.checker import is_poison
+
+pytest_plugins = "call_fixtures"
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "fp8_fp4_sparse_mqa_logits",
+        "fp8_fp4_paged_sparse_mqa_logits",
+        "get_sparse_mqa_logits_metadata",
+        "get_paged_sparse_mqa_logits_metadata",
+        "fp8_mega_moe",
+        "mega_mhc",
+        "get_bf16_mega_gate_config",
+        "get_deterministic_algorithms",
+    ],
+)
+def test_names_that_would_send_clients_down_a_missing_path_are_absent(name):
+    assert not hasattr(sm12x_gemm, name)
+
+
+def test_num_sms_caps_the_grid_without_a_new_kernel(device, settings, verify, kernel, monkeypatch):
+    held, grids = runtime.runtime_for(device), []
+    launcher = held.launcher
+    monkeypatch.setattr(held, "launcher", lambda plan, grid: grids.append(grid) or launcher(plan, grid))
+    case = testing.dense(300, N, K, device)
+    assert settings.get_num_sms() == held.sms
+    plan = verify(case)
+    settings.set_num_sms(2)
+    assert settings.get_num_sms() == 2
+    capped = twin(case)
+    assert verify(capped) == plan
+    assert same_bits(capped.d, case.d)
+    assert grids[-1] < grids[0]
+    settings.set_num_sms(0)
+    assert settings.get_num_sms() == held.sms
+
+
+def test_pdl_is_off_by_default_and_changes_no_bit(device, settings, verify):
+    case = testing.dense(13, N, K, device)
+    assert settings.get_pdl() is False
+    verify(case)
+    settings.set_pdl(True)
+    assert settings.get_pdl() is True
+    verify(again := twin(case))
+    assert same_bits(again.d, case.d)
+
+
+def test_compile_mode_builds_and_does_not_launch(device, settings, verify, launches):
+    case = testing.dense(13, N, K, device)
+    assert settings.get_compile_mode() == 0
+    settings.set_compile_mode(1)
+    case.run(), case.run()
+    assert not launches
+    assert is_poison(case.d).all()
+    built = set(runtime.runtime_for(device)._functions)
+    settings.set_compile_mode(0)
+    assert verify(case) in built
+
+
+def test_alignment(device, settings):
+    getters = [getattr(settings, f"get_{axes}_alignment_for_contiguous_layout") for axes in ("m", "k", "mk")]
+    assert [get() for get in getters] == [128] * 3
+    preferred = settings.get_theoretical_mk_alignment_for_contiguous_layout
+    assert preferred(16 * 256, 256) == preferred(16) <= preferred(4096) == preferred() == 128
+    settings.set_mk_alignment_for_contiguous_layout(preferred(1))
+    assert [get() for get in getters] == [preferred(1)] * 3
+
+
+@pytest.mark.parametrize(
+    ("setter", "value"),
+    [
+        ("set_num_sms", -1),
+        ("set_num_sms", 1.5),
+        ("set_compile_mode", 2),
+        ("set_mk_alignment_for_contiguous_layout", 0),
+        ("set_mk_alignment_for_contiguous_layout", 100),
+    ],
+)
+def test_bad_values_are_refused(device, settings, setter, value):
+    getter = getattr(settings, setter.replace("set_", "get_"))
+    before = getter()
+    with pytest.raises((TypeError, ValueError), match=f"{setter}.*{value}"):
+        getattr(settings, setter)(value)
+    assert getter() == before
