@@ -75,7 +75,7 @@ def read(file: Path) -> list[Choice]:
 def write(file: Path, choices: Iterable[Choice]) -> None:
     entries = [asdict(choice) | {"problem": stored.problem_to_json(choice.problem)} for choice in choices]
     lines = ",\n".join(map(json.dumps, entries))
-    write_atomically(file, f'{{"version": {VERSION}, "choices": [\n{lines}\n]}}\n'.encode())
+    write_atomically(file.resolve(), f'{{"version": {VERSION}, "choices": [\n{lines}\n]}}\n'.encode())
     _in_force.cache_clear()
 
 

@@ -76,7 +76,7 @@ def _locate(model: str) -> Path:
     path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path / "config.json"
-    # A mistyped path is not sent to the hub.
+    # Only what has the form OWNER/NAME is asked of the hub.
     is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and path.suffix.lower() != ".json"
     return _download(model) if is_id and not path.exists() else path
 
