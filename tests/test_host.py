@@ -6,10 +6,11 @@ import pytest
 import torch
 from host import HostDevice, KernelFault
 
-from sm12x_gemm import runtime
+from sm12x_gemm import runtime, testing
 from sm12x_gemm.gpus import GPUS
 from sm12x_gemm.jit.driver import DriverError, TensorMapShape
 from sm12x_gemm.jit.source import Source, render
+from sm12x_gemm.plans.base import Target
 
 pytestmark = pytest.mark.usefixtures("simulated")
 
@@ -270,3 +271,21 @@ def test_reads_are_recorded_and_offsets_may_pass_2_to_the_31(watching):
     with watching(data[-2:, :3]) as reads:
         assert [run(body, data, x=row)[0] for row in (2**21, 2**21 + 1)] == [7, 8]
     assert [mask.nonzero().tolist() for mask in reads] == [[[0, 1]], [[1, 1]]]
+
+
+@pytest.mark.parametrize(
+    ("name", "twins", "target"),
+    [
+        ("gb10", False, Target("sm_121a", True)),
+        ("gb10", True, Target("sm_121a", False)),
+        ("h100", False, Target("sm_90a", False)),
+    ],
+)
+def test_a_named_card_is_played_even_after_another_variable_changes(simulated, play, setenv, name, twins, target):
+    play(name, twins)
+    setenv(KERNEL="stream")
+    played = runtime.runtimes[simulated]
+    assert (played.card, played.target) == (GPUS[name], target)
+    case = testing.dense(4, 64, 256, simulated)
+    case.run()
+    case.check()
