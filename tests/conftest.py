@@ -27,6 +27,14 @@ def has_gpu():
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a real GPU; skipped without one")
+    config.addinivalue_line("markers", "uses_gpu: runs on the GPU where there is one; set on each test that does")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") or ("device" in item.fixturenames and "simulated" not in item.fixturenames):
+            item.add_marker("uses_gpu")
 
 
 def pytest_runtest_setup(item):
