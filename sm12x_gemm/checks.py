@@ -85,8 +85,8 @@ class Arguments:
         outer = list(zip(tensor.shape, byte_strides(tensor), strict=True))[:-1]
         if tensor.data_ptr() % 16 or any(length > 1 and (stride % 16 or not stride) for length, stride in outer):
             raise self.error(
-                f"{name} has strides {given.stride()} and starts {given.data_ptr() % 16} bytes past a 16-byte boundary, "
-                "but its rows must be distinct and aligned to 16 bytes. Pass a contiguous copy."
+                f"{name} has strides {given.stride()} and starts {given.data_ptr() % 16} bytes past a 16-byte "
+                "boundary, but its rows must be distinct and aligned to 16 bytes. Pass a contiguous copy."
             )
 
     def writable(self, name: str) -> None:

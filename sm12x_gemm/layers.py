@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from . import runtime
 from .dispatch import run
 from .encoding import FP4, FP8, require
 from .gemm_job import gemm
@@ -18,6 +19,11 @@ def _block_scales(scales: Tensor, n: int, k: int) -> tuple[Tensor, tuple[int, in
     shape, each = tuple(scales.shape), 4 if scales.dtype == torch.int32 else 1
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
+    if each == 4 and shape == (n, 1) and 32 < k <= 128:
+        raise ValueError(
+            f"linear: weight_scales has one packed word for each row of {k} values, which may hold one scale or one "
+            "for each 32 values. Pass them as uint8 or float32, whose shape tells."
+        )
     for rows, depth in ((128, 128), (1, 128), (32, 32), (1, 32)):
         if shape == (ceil_div(n, rows), ceil_div(k, depth * each)) and (each == 1 or rows == 1):
             return scales, (rows, depth)
@@ -50,11 +56,22 @@ def linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
         require("linear", "bias", bias, (torch.bfloat16, torch.float16, torch.float32), (1,))
         if bias.shape[0] != n:
             raise ValueError(f"linear: bias has shape {tuple(bias.shape)}, but must have shape {(n,)}.")
+    if not x.is_cuda and x.device not in runtime.runtimes:
+        raise ValueError(
+            f"linear: x is on {x.device}, but must be on a CUDA device. sm12x_gemm.reference runs on any device."
+        )
     for name, tensor in (("weight", weight), ("weight_scales", scales), ("bias", bias)):
         if tensor is not None and tensor.device != x.device:
             raise ValueError(f"linear: {name} is on {tensor.device}, but must be on {x.device} with x.")
-    if not weight.is_contiguous() and (weight.stride(1) != 1 or weight.stride(0) % 16):
-        raise ValueError(f"linear: weight has strides {weight.stride()}, but its rows must be contiguous and aligned.")
+    # The GEMM checks this too, but only after the quantiser's launch. A graph that is being traced has no addresses.
+    offset = 0 if torch.compiler.is_compiling() else weight.data_ptr() % 16
+    if offset or not (
+        weight.is_contiguous() or (weight.stride(1) == 1 and weight.stride(0) > 0 and weight.stride(0) % 16 == 0)
+    ):
+        raise ValueError(
+            f"linear: weight has strides {weight.stride()} and starts {offset} bytes past a 16-byte boundary, but its "
+            "rows must be contiguous, distinct and aligned to 16 bytes. Pass a contiguous copy."
+        )
 
     rows = x.shape[:-1].numel()
     d = x.new_empty((rows, n))

@@ -20,7 +20,7 @@ ROW_ALIGNMENT = 256  # top-k kernels read rows in whole vectors
 def _name_extras(call: str, extras: tuple[Any, ...], names: tuple[str, ...], keywords: dict[str, Any]) -> None:
     """Moves positional arguments into `keywords`, where None means not given."""
     if len(extras) > len(names):
-        raise TypeError(f"{call}: got {extras!r} after the required arguments, but there takes only {names}.")
+        raise TypeError(f"{call}: got {extras!r} after the required arguments, but only {names} may come there.")
     for name, value in zip(names[: len(extras)], extras, strict=True):
         if keywords[name] is not None:
             raise TypeError(f"{call}: {name} is given both by position and by keyword.")
@@ -79,7 +79,7 @@ def fp8_mqa_logits(
         "logits_dtype": logits_dtype,
         "schedule_meta": schedule_meta,
     }
-    width_first = bool(extras) and not isinstance(extras[0], bool)
+    width_first = bool(extras) and extras[0] is not None and not isinstance(extras[0], bool)
     names: tuple[str, ...] = ("clean_logits", "max_seqlen_k", "logits_dtype")
     if width_first:
         has_dtype = len(extras) > 1 and isinstance(extras[1], torch.dtype)
@@ -151,6 +151,8 @@ def get_paged_mqa_logits_metadata(
     """Int32 [num_sms + 1, 2]: the request, and the split of 256 keys within it, at which each worker starts."""
     call = "get_paged_mqa_logits_metadata"
     require(call, "context_lens", context_lens, (torch.int32,), (1, 2))
+    if indices is not None:
+        require(call, "indices", indices, (torch.int32,))
     if block_kv not in PAGE_SIZES:
         raise ValueError(f"{call}: block_kv is {block_kv!r}, but the page size must be one of {PAGE_SIZES}.")
     schedule = context_lens.new_empty((_count(call, "num_sms", num_sms, 1, MAX_WORKERS) + 1, 2))

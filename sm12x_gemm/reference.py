@@ -174,7 +174,8 @@ def linear(x: Tensor, weight: Tensor, weight_scales: Tensor, bias: Tensor | None
     depth = 128 if scales.shape[1] == ceil_div(k, 512 if scales.dtype == torch.int32 else 128) else 32
     d = x.new_empty((*x.shape[:-1], len(weight)))
     a = per_token_cast_to_fp8(x.reshape(-1, k), use_ue8m0=False)
-    fp8_gemm_nt(a, (weight, scales), d.view(-1, len(weight)), bias, None, (1, 128), (depth, depth))
+    c = None if bias is None else bias.to(x.dtype)
+    fp8_gemm_nt(a, (weight, scales), d.view(-1, len(weight)), c, None, (1, 128), (depth, depth))
     return d
 
 

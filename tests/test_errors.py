@@ -1,10 +1,16 @@
 """Bad arguments: the message names the argument and what came, nothing is launched, and the output is untouched."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from calls import K, N, padded, shifted, unguarded, with_part
+from cuda.bindings import driver as cu
 
+import sm12x_gemm
 from sm12x_gemm import testing
+from sm12x_gemm.encoding import FP8
+from sm12x_gemm.jit import driver
 from sm12x_gemm.testing import BF16, FORMATS, Guarded
 
 pytest_plugins = "call_fixtures"
@@ -116,6 +122,21 @@ def test_an_output_may_not_overlap_an_input(device, refuse, other):
     refuse(case, "overlap")
 
 
+def test_no_call_writes_over_its_other_arguments(device, refuse):
+    masked = testing.masked([1, 0, 4], 4, N, K, device)
+    masked.after = masked.d.view(torch.int32)[1, 0, :3], 4
+    prenorm = testing.prenorm(5, 24, 704, device, 3)
+    prenorm.squares = unguarded(prenorm.output.tensor.view(-1)[-15:].view(3, 5))
+    ragged = testing.ragged([0, 0], [128, 5], 128, device)
+    ragged.options["out"] = ragged.kv[0].view(torch.float32).view(-1, 128)[-2:]
+    paged = testing.paged([128, 5], device)
+    paged.options["out"] = paged.kv.view(-1).view(torch.float32)[:256].view(2, 128)
+    refuse(masked, "d overlaps")
+    refuse(prenorm, "sqr_sum overlaps d")
+    refuse(ragged, "out overlaps kv")
+    refuse(paged, "out overlaps kv_cache")
+
+
 def test_cpu_tensors_never_fall_back_to_pytorch(refuse):
     for case in (
         testing.dense(13, N, K, "cpu"),
@@ -131,6 +152,79 @@ def test_sizes_past_the_limits_are_refused_at_once(device, refuse):
     case.a = tuple(part.expand(2**31, -1) for part in case.a)
     case.output.tensor = case.d.expand(2**31, -1)
     refuse(case, str(2**31))
+
+
+def blank(*shape, dtype=FP8):
+    """Of any size, as it has no memory. Sizes are checked before devices."""
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def masked_of_size(groups=1, m=1, n=8, k=128):
+    a, b, d = blank(groups, m, k), blank(groups, n, k), blank(groups, m, n, dtype=torch.bfloat16)
+    sfa, sfb = (blank(groups, rows, -(-k // 128), dtype=torch.float32) for rows in (m, n))
+    sm12x_gemm.m_grouped_gemm_masked((a, sfa), (b, sfb), d, blank(groups, dtype=torch.int32), 1)
+
+
+def prenorm_of_size(m=1, n=24, k=64, splits=1):
+    floats = [blank(*shape, dtype=torch.float32) for shape in ((n, k), (splits, m, n), (splits, m))]
+    sm12x_gemm.tf32_hc_prenorm_gemm(blank(m, k, dtype=torch.bfloat16), *floats, splits)
+
+
+def ragged_of_size(rows=1, keys=64):
+    kv, bounds = (blank(keys, 128), blank(keys, dtype=torch.float32)), blank(rows, dtype=torch.int32)
+    sm12x_gemm.fp8_mqa_logits(blank(rows, 8, 128), kv, blank(rows, 8, dtype=torch.float32), bounds, bounds)
+
+
+def paged_of_size(next_n=1, workers=1, width=64):
+    q, cache, weights = blank(1, next_n, 8, 128), blank(1, 64, 1, 132, dtype=torch.uint8), blank(next_n, 8).float()
+    lengths, table, schedule = (blank(*shape, dtype=torch.int32) for shape in ((1,), (1, 1), (workers + 1, 2)))
+    sm12x_gemm.fp8_paged_mqa_logits(q, cache, weights, lengths, table, schedule, width)
+
+
+@pytest.mark.parametrize(
+    ("call", "size", "most", "step"),
+    [
+        (masked_of_size, "m", 2**28, 1),
+        (masked_of_size, "n", 2**24, 1),
+        (masked_of_size, "k", 2**20, 16),
+        (masked_of_size, "groups", 2**16, 1),
+        (lambda elements: masked_of_size(m=elements >> 20, n=1 << 20), "elements", 2**37, 2**20),
+        (prenorm_of_size, "m", 2**23, 1),
+        (prenorm_of_size, "n", 128, 1),
+        (prenorm_of_size, "k", 2**20, 32),
+        (prenorm_of_size, "splits", 1024, 1),
+        (ragged_of_size, "rows", 2**24, 1),
+        (ragged_of_size, "keys", 2**28, 1),
+        (paged_of_size, "next_n", 1024, 1),
+        (paged_of_size, "workers", 2**16, 1),
+        (paged_of_size, "width", 2**28, 1),
+    ],
+)
+def test_each_documented_limit_is_where_refusal_starts(call, size, most, step):
+    with pytest.raises(ValueError, match="is on meta, but must be on a CUDA device"):
+        call(**{size: most})
+    with pytest.raises(ValueError, match=rf"\b{most + step}\b.*\b{most}\b"):
+        call(**{size: most + step})
+
+
+def test_a_driver_error_names_itself_and_its_call(monkeypatch):
+    def cuDeviceGet(index):
+        return cu.CUresult.CUDA_ERROR_INVALID_DEVICE, None
+
+    card = SimpleNamespace(name="a card that has gone", major=12, minor=0, multi_processor_count=48)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: card)
+    monkeypatch.setattr(cu, "cuDeviceGet", cuDeviceGet)
+    with pytest.raises(driver.DriverError, match="cuDeviceGet failed with CUDA_ERROR_INVALID_DEVICE"):
+        driver.Device(0)
+
+
+@pytest.mark.gpu
+def test_an_error_of_the_real_driver_does_too_and_later_calls_work(device, verify):
+    too_tall = driver.TensorMapShape(1, (128, 512, 1), (128, 65536), (128, 512, 1), 128)
+    memory = torch.empty(65536, dtype=torch.uint8, device=device)
+    with pytest.raises(driver.DriverError, match="cuTensorMapEncodeTiled failed with CUDA_ERROR_INVALID_VALUE"):
+        driver.Device(device.index).tensor_map(too_tall)(memory.data_ptr())
+    verify(testing.dense(150, N, K, device))
 
 
 @faults(
@@ -271,6 +365,17 @@ def test_schedule(device, launches, settings, dtype, page, workers, pattern):
     with pytest.raises((TypeError, ValueError), match=pattern):
         settings.get_paged_mqa_logits_metadata(torch.ones(2, 1, dtype=dtype, device=device), page, workers)
     assert not launches
+
+
+def test_the_schedules_indices_are_checked_although_they_are_a_hint(device):
+    with pytest.raises(TypeError, match=r"indices.*list"):
+        sm12x_gemm.get_paged_mqa_logits_metadata(torch.ones(2, dtype=torch.int32, device=device), 64, 4, [0, 1])
+
+
+def test_a_positional_none_is_not_a_width_of_zero(device):
+    case = testing.ragged([0, 0], [128, 5], 128, device)
+    case.result = sm12x_gemm.fp8_mqa_logits(case.q, case.kv, case.weights, *case.after, None)
+    case.check()
 
 
 @pytest.mark.parametrize(

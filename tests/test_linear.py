@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from calls import K, N, on_gpu
+from calls import K, N, on_gpu, padded, shifted
 
 import sm12x_gemm
 from sm12x_gemm import reference, testing
@@ -20,7 +20,7 @@ def check(x, weight, bias, block, stored=None):
     exact = a @ reference.dequantise(weight, block).T
     magnitude = a.abs() @ reference.dequantise(absolute(weight), block).T
     if bias is not None:
-        exact, magnitude = exact + bias, magnitude + bias.abs()
+        exact, magnitude = exact + bias.to(x.dtype), magnitude + bias.abs()
     for result in (y, reference.linear(x, *stored or weight, bias)):
         testing.check(result.reshape(-1, N), exact, magnitude, testing.core_for(x.device))
 
@@ -34,8 +34,9 @@ def test_any_leading_shape(device, shape):
 @pytest.mark.parametrize("rows", [3, on_gpu(150)])
 def test_float16_with_a_bias_and_a_transposed_input(device, rows):
     random = Random(device)
-    x, bias = random.normal((K, rows), torch.float16).T, random.normal((N,), torch.float16) * 8
-    check(x, random.operand((N, K), testing.FP8_BLOCKS.sfb), bias, (128, 128))
+    x, bias = random.normal((K, rows), torch.float16).T, random.normal((N,)) * 8
+    for dtype in (torch.float16, torch.float32):
+        check(x, random.operand((N, K), testing.FP8_BLOCKS.sfb), bias.to(dtype), (128, 128))
 
 
 @pytest.mark.parametrize("name", ["float32-bfloat16", "float32-packed", "float32-fp4", on_gpu("float32-32x32")])
@@ -67,6 +68,12 @@ def test_mxfp4_stored_as_plain_bytes(device):
         (lambda x, w, s: (x, w.bfloat16(), s), "weight.*bfloat16"),
         (lambda x, w, s: (x, w, s[:, :3]), r"scales.*\(2, 3\)"),
         (lambda x, w, s: (x, w, s, x[0, :7]), "bias"),
+        (lambda x, w, s: (x, shifted(w), s), "weight.*starts 1 bytes past"),
+        (lambda x, w, s: (x, padded(w, 0, 8), s), r"weight.*\(680, 1\)"),
+        (lambda x, w, s: (x, w[:1].expand(N, K), s), r"weight.*\(0, 1\)"),
+        (lambda x, w, s: (x, w, s.to("meta")), "weight_scales.*meta"),
+        (lambda x, w, s: [part.to("meta") for part in (x, w, s)], r"\bx\b.*meta.*CUDA"),
+        (lambda x, w, s: (x[:, :128], w[:, :128], s.new_zeros(N, 1).int()), "weight_scales.*one scale or one for each"),
     ],
 )
 def test_bad_arguments(device, launches, change, pattern):
