@@ -1,11 +1,15 @@
 """Faults that users of block-scaled kernels have met, each on random data and then on ones, with its known value."""
 
+import os
+from pathlib import Path
+
 import pytest
 import torch
-from calls import cache_parts, fill, int32, make_ones, on_gpu, twin
+from calls import ROWS, K, N, cache_parts, far, fill, int32, make_ones, on_gpu, twin, unguarded, with_part
 
 import sm12x_gemm
-from sm12x_gemm import testing
+from sm12x_gemm import reference, support, testing
+from sm12x_gemm.jit import driver, nvrtc
 from sm12x_gemm.testing import FORMATS, Random, same_bits
 from sm12x_gemm.testing.checker import is_poison
 
@@ -209,6 +213,38 @@ def test_a_page_at_byte_2_to_the_31(device, verify):
     assert case.run().tolist() == [[8192] * 64 + [16384] * 64]
 
 
+@pytest.mark.parametrize("part", ["a", "b", "d"])
+@pytest.mark.parametrize("call", ["contiguous", "einsum"])
+def test_other_groupings_past_byte_2_to_the_31(device, verify, kernel, call, part):
+    if call == "einsum":
+        case = testing.einsum(5, 3, N, K, device, token_major=True)
+    else:
+        case = testing.contiguous([0, 1, 70, 17, 128], N, K, device)
+    if part == "d":
+        case.output = unguarded(far(case.d))
+    else:
+        setattr(case, part, with_part(getattr(case, part), 0, far))
+    verify(case)
+
+
+def test_other_inputs_past_byte_2_to_the_31(device, verify):
+    ragged = testing.ragged([0, 100, 7], [700, 700, 9], 700, device)
+    ragged.q, ragged.kv = with_part(ragged.q, 0, far), with_part(ragged.kv, 0, far)
+    verify(ragged)
+    paged = testing.paged([70, 3], device)
+    paged.q = with_part(paged.q, 0, far)
+    verify(paged)
+    x = Random(device).normal((3, K), torch.bfloat16)
+    quantised = sm12x_gemm.per_token_cast_to_fp8(far(x), False)
+    assert all(map(same_bits, quantised, reference.per_token_cast_to_fp8(x, False)))
+
+
+def test_c_past_byte_2_to_the_31(device, verify, kernel):
+    case = testing.dense(ROWS[kernel], N, K, device, dtype=torch.float32, accumulate=True)
+    case.options["c"] = far(case.options["c"])
+    verify(case)
+
+
 @pytest.mark.gpu
 def test_a_growing_prefill_reuses_one_buffer(device):
     whole = testing.ragged([0] * 64, [58000] * 64, 58000, device)
@@ -223,6 +259,30 @@ def test_a_growing_prefill_reuses_one_buffer(device):
         assert torch.cuda.memory_stats()["allocation.all.allocated"] == before
         same &= (logits == expected[:, :keys]).all()
     assert same
+
+
+# ---- Compilers
+
+
+def test_an_old_nvcc_is_never_run(monkeypatch, tmp_path):
+    nvcc = tmp_path / "bin" / "nvcc"
+    nvcc.parent.mkdir()
+    nvcc.write_text(f"#!/bin/sh\ntouch '{tmp_path}/ran'\necho 'Cuda compilation tools, release 12.1'\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("PATH", str(nvcc.parent), prepend=os.pathsep)
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    assert support.for_capability((12, 0))  # which compiles a kernel
+    assert not (tmp_path / "ran").exists()
+
+
+def test_the_support_check_names_an_nvrtc_that_is_too_old(setenv, simulated, monkeypatch):
+    setenv(EMULATE="gb10")
+    monkeypatch.setattr(driver, "driver_version", lambda: (13, 0))
+    monkeypatch.setattr(nvrtc, "installed", lambda: (nvrtc.Compiler((12, 8, 93), Path()),))
+    supported, reason = sm12x_gemm.is_supported()
+    assert not supported
+    assert "needs NVRTC 12.9" in reason
+    assert "Found: NVRTC 12.8.93" in reason
 
 
 # ---- Batch invariance, torch.compile

@@ -1,5 +1,7 @@
 """The process-wide settings, and the names that clients look for."""
 
+from importlib import import_module
+
 import pytest
 from calls import K, N, twin
 
@@ -11,6 +13,30 @@ from sm12x_gemm.testing.checker import is_poison
 pytest_plugins = "call_fixtures"
 
 
+# Where vLLM and SGLang look, and what they call there.
+CLIENT_NAMES = {
+    "": """
+        fp8_gemm_nt fp8_fp4_gemm_nt bf16_gemm_nt bf16_gemm_nn fp8_einsum tf32_hc_prenorm_gemm
+        m_grouped_fp8_gemm_nt_contiguous m_grouped_fp8_fp4_gemm_nt_contiguous m_grouped_bf16_gemm_nt_contiguous
+        fp8_m_grouped_gemm_nt_masked m_grouped_fp8_gemm_nt_masked m_grouped_bf16_gemm_nt_masked
+        fp8_mqa_logits fp8_paged_mqa_logits fp8_fp4_mqa_logits fp8_fp4_paged_mqa_logits get_paged_mqa_logits_metadata
+        get_mk_alignment_for_contiguous_layout set_mk_alignment_for_contiguous_layout
+        get_theoretical_mk_alignment_for_contiguous_layout transform_sf_into_required_layout
+        get_mn_major_tma_aligned_tensor per_block_cast_to_fp8
+        get_num_sms set_num_sms set_pdl get_compile_mode set_compile_mode
+    """,
+    ".utils": "get_tma_aligned_size align",
+    ".utils.layout": "get_mn_major_tma_aligned_tensor get_mn_major_tma_aligned_packed_ue8m0_tensor",
+    ".utils.math": "ceil_div align ceil_to_ue8m0 pack_ue8m0_to_int per_token_cast_to_fp8 per_token_cast_to_fp4",
+}
+
+
+@pytest.mark.parametrize("place", CLIENT_NAMES)
+def test_every_name_that_clients_call_is_there(place):
+    module = import_module(f"sm12x_gemm{place}")
+    assert [name for name in CLIENT_NAMES[place].split() if not callable(getattr(module, name, None))] == []
+
+
 @pytest.mark.parametrize(
     "name",
     [
@@ -19,6 +45,7 @@ pytest_plugins = "call_fixtures"
         "get_sparse_mqa_logits_metadata",
         "get_paged_sparse_mqa_logits_metadata",
         "fp8_mega_moe",
+        "mega_moe_pre_dispatch_sm90",
         "mega_mhc",
         "get_bf16_mega_gate_config",
         "get_deterministic_algorithms",
