@@ -69,54 +69,56 @@ def choose(problem: Problem, held: runtime.Runtime) -> Any:
     return plan
 
 
-def _bind(arguments: Arguments, job: Job) -> Callable[[list[int]], None]:
-    """All that is left to do for each call, given its tensors' addresses."""
-    held, names = arguments.runtime, list(arguments.tensors)
-    launch = held.launcher(job.plan, job.grid)
-    pack, fields, pointers = job.layout.pack, job.fields, [names.index(name or names[0]) for name in job.pointers]
-    maps = [(held.tensor_map(m.shape), names.index(m.tensor), m.offset) if m else (_no_map, 0, 0) for m in job.maps]
-    apart = arguments.pairs_that_must_not_overlap()
+class _Bound:
+    """All that is left to do for each call, given its tensors' addresses. It keeps no tensor alive."""
 
-    def call(addresses: list[int]) -> None:
-        for first, second, below, above, may_coincide in apart:
-            distance = addresses[first] - addresses[second]
-            if below < distance < above and (distance or not may_coincide):
-                raise ValueError(f"{arguments_call}: {names[first]} overlaps {names[second]}, but must lie apart.")
-        if not state.compile_only:
-            params = [encode(addresses[tensor] + offset) for encode, tensor, offset in maps]
-            params.append(pack(*[addresses[tensor] for tensor in pointers], *fields))
-            launch(b"".join(params), get_pdl())
-
-    arguments_call = arguments.call  # holding `arguments` would keep its tensors alive
-    return call
+    def __init__(self, arguments: Arguments, job: Job) -> None:
+        held, names = arguments.runtime, list(arguments.tensors)
+        self.call, self.names, self.job = arguments.call, names, job
+        self.launch = held.launcher(job.plan, job.grid)
+        self.pointers = [names.index(name or names[0]) for name in job.pointers]
+        self.maps = [m and (held.tensor_map(m.shape), names.index(m.tensor), m.offset) for m in job.maps]
+        self.apart = arguments.pairs_that_must_not_overlap()
 
 
-def _no_map(address: int) -> bytes:
-    return bytes(128)
+# A server's weights stay put, and its allocator hands out the same few activations again and again.
+@lru_cache(maxsize=4096)
+def _parameters(bound: _Bound, *addresses: int) -> bytes:
+    for first, second, below, above, may_coincide in bound.apart:
+        distance = addresses[first] - addresses[second]
+        if below < distance < above and (distance or not may_coincide):
+            raise ValueError(f"{bound.call}: {bound.names[first]} overlaps {bound.names[second]}, but must lie apart.")
+    maps = b"".join([m[0](addresses[m[1]] + m[2]) if m else bytes(128) for m in bound.maps])
+    return maps + bound.job.layout.pack(*[addresses[tensor] for tensor in bound.pointers], *bound.job.fields)
 
 
-def _do_nothing(addresses: list[int]) -> None:
-    pass
+_UNSEEN: Any = object()
 
 
 def _run(name: str, call: str, tensors: Sequence[Any], options: tuple[Any, ...], hint: int) -> None:
-    key: Any
+    kinds, addresses = [call, options, hint, state.num_sms, *plans.forced_plans], []
     try:
-        addresses = [0 if t is None else t.data_ptr() for t in tensors]
-        kinds = [t if t is None else (t.shape, t.stride(), t.dtype, t.device) for t in tensors]
-        key = (call, options, hint, state.num_sms, *kinds, *[at & 15 for at in addresses], *plans.forced_plans)
-        prepared = runtime.prepared.get(key)
+        for t in tensors:
+            if t is None:
+                kinds.append(None)
+                addresses.append(0)
+            else:
+                addresses.append(address := t.data_ptr())
+                kinds += t.shape, t.stride(), t.dtype, t.get_device(), address & 15
+        key: tuple[Any, ...] | None = tuple(kinds)
+        bound = runtime.prepared.get(key, _UNSEEN)
     except (AttributeError, TypeError):
         # Not tensors, or options that cannot be hashed: the checks say which.
-        key = prepared = None
-    if prepared is None:
+        key, bound = None, _UNSEEN
+    if bound is _UNSEEN:
         op = _operations[name]
         arguments = Arguments(call, dict(zip(op.inputs + op.outputs, tensors, strict=True)), op.outputs)
         job = op.prepare(arguments, hint, *options)
-        prepared = _bind(arguments, job) if job else _do_nothing
+        bound = job and _Bound(arguments, job)
         if key is not None:
-            runtime.remember(key, prepared)
-    prepared(addresses)
+            runtime.remember(key, bound)
+    if bound and not state.compile_only:
+        bound.launch(_parameters(bound, *addresses), get_pdl())
 
 
 def run(
@@ -129,9 +131,16 @@ def run(
 ) -> None:
     """`options` are literals, which torch.compile takes as constants; `hint` may vary in a compiled graph."""
     if torch.compiler.is_compiling():
-        torch.ops.sm12x_gemm.run(name, call, inputs, outputs, f"{options}", hint)
+        torch.ops.sm12x_gemm.run(name, call, inputs, outputs, f"{_constant(options)}", hint)
     else:
         _run(name, call, inputs + outputs, options, hint)
+
+
+def _constant(option: Any) -> Any:
+    """With dynamic=True, the numbers in a recipe are symbols. This ties the graph to their values."""
+    if isinstance(option, tuple | list):
+        return tuple([_constant(each) for each in option])
+    return torch.fx.experimental.symbolic_shapes.guard_scalar(option) if isinstance(option, int) else option
 
 
 _parse_options = lru_cache(maxsize=256)(literal_eval)

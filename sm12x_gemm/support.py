@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import torch
 
-from . import runtime
+from . import runtime, tuning
 from .environment import environment
 from .gpus import UnsupportedGpuError, gpu_for
 from .jit import nvrtc
-from .jit.source import Source
+from .problems import GemmProblem
 
 
 class Support(NamedTuple):
@@ -25,9 +25,9 @@ def for_capability(capability: tuple[int, int]) -> Support:
     """The answer for a GPU of this compute capability. It does not initialise CUDA."""
     try:
         environment()
-        arch = gpu_for(capability, sms=1).arch
-        # A wheel can be listed as installed and still not load.
-        nvrtc.compiler_for(arch).compile(Source("empty", arch, "", "__global__ void empty() {}"))
+        gpu = gpu_for(capability, sms=1)
+        nvrtc.working_compiler(gpu.arch)
+        tuning.all_tuned(GemmProblem(1, 128, 128), gpu)  # a bad tuning file would fail the first GEMM
     except (ValueError, UnsupportedGpuError, nvrtc.NvrtcError) as error:
         return Support(False, str(error))
     return Support(True)

@@ -11,11 +11,12 @@ GATE = "vllm.utils.deep_gemm"
 FP8_UTILS = "vllm.model_executor.layers.quantization.utils.fp8_utils"
 NVCC_CHECK = {"_deep_gemm_nvcc_path": lambda: "nvcc", "_nvcc_version": lambda nvcc: None}
 REQUANTISER = "requant_weight_ue8m0_inplace"
+BEST_ALIGNMENT = "get_theoretical_mk_alignment_for_contiguous_layout"
 EXCLUDED = "_DEEPGEMM_BLACKWELL_EXCLUDED_MODEL_TYPES"
 
 
 def predates_sm12x(platform: Any) -> bool:
-    if hasattr(platform, "support_deep_gemm"):
+    if hasattr(type(platform), "support_deep_gemm"):  # the instance claims to have every attribute
         return not platform.support_deep_gemm()
     return importlib.import_module("vllm").__version_tuple__[:2] < (0, 24)
 
@@ -26,9 +27,9 @@ def forget_deep_gemm() -> None:
     for name, value in list(vars(gate).items()):
         if name.startswith("_") and name.endswith("_impl"):
             setattr(gate, name, None)
-        elif hasattr(value, "cache_clear"):
+        elif hasattr(type(value), "cache_clear"):
             value.cache_clear()
-        elif hasattr(value, "_oracle_cache"):
+        elif isinstance(value, type) and hasattr(value, "_oracle_cache"):
             value._oracle_cache = None
     if has_module := getattr(sys.modules.get("vllm.utils.import_utils"), "_has_module", None):
         has_module.cache_clear()
@@ -53,6 +54,14 @@ def open_gate() -> str | None:
     return "vLLM's is_deep_gemm_supported() stays false" + (f", and {GATE} has no {missing}" if missing else "")
 
 
+def pad_experts_to_128(platform: Any, envs: Any) -> None:
+    """Unless scales are packed, vLLM's kernel between a MoE layer's two GEMMs asserts a multiple of 128 rows."""
+    gate = importlib.import_module(GATE)
+    packed = platform.get_device_capability().major > 9 and envs.VLLM_USE_DEEP_GEMM_E8M0
+    if not packed and hasattr(gate, BEST_ALIGNMENT):
+        setattr(gate, BEST_ALIGNMENT, lambda *args, **kwargs: 128)
+
+
 def _leave_as_stored(*args: object, **kwargs: object) -> None:
     """The kernels apply any float32 scale exactly, so weights need not be rounded again to suit a power of two."""
 
@@ -75,8 +84,9 @@ def admit_qwen(platform: Any) -> str | None:
     if not isinstance(excluded, set | dict):
         barred = platform.get_device_capability().major > 9
         return f"{GATE} has no {EXCLUDED}, so Qwen3.5 and 3.6 may run on other kernels" if barred else None
+    remove = excluded.remove if isinstance(excluded, set) else excluded.pop
     for model_type in [name for name in excluded if name.startswith("qwen3_5")]:
-        (excluded.remove if isinstance(excluded, set) else excluded.pop)(model_type)
+        remove(model_type)
     return None
 
 

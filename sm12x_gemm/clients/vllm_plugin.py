@@ -78,10 +78,11 @@ def _take_over(platform: Any, envs: Any) -> tuple[int, str]:
         os.environ.setdefault("SM12X_GEMM_BATCH_INVARIANT", "1")
         environment.cache_clear()
 
-    alias.install()
     vllm_hooks.forget_deep_gemm()
+    alias.install()
     vllm_hooks.pass_on_to_workers(envs, REQUANTISE)
-    losses = []
+    vllm_hooks.pad_experts_to_128(platform, envs)
+    losses: list[str | None] = []
     if not envs.VLLM_USE_DEEP_GEMM:
         mode, work = "off", "only for the calls that VLLM_USE_DEEP_GEMM=0 leaves on"
     elif loss := vllm_hooks.open_gate():

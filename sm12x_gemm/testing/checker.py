@@ -90,5 +90,5 @@ class Guarded:
         written = ~is_poison(self.storage)
         written.as_strided(self.tensor.shape, self.tensor.stride(), self.tensor.storage_offset()).fill_(False)
         if written.any():
-            places = written.nonzero()[:, 0] - self.tensor.storage_offset()
+            places = written.nonzero()[:, 0] - int(self.tensor.storage_offset())
             raise Mismatch(f"{len(places)} elements outside the output were written, at offsets {places[:8].tolist()}")

@@ -1,0 +1,48 @@
+"""Runs the in_*.py files here, each client in a process of its own, since their modules share names."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+HERE = Path(__file__).absolute().parent
+ROOT = HERE.parents[1]
+CLIENTS = Path(os.environ.get("TEST_CLIENTS_DIR") or ROOT / ".clients").absolute()
+
+RUNS = {
+    "vllm-0.35.0": ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"],
+    "vllm-0.24.0": ["in_vllm_plugin.py", "in_vllm_wrappers.py"],
+    "vllm-0.11.2": ["in_vllm_plugin.py", "in_vllm_wrappers.py"],
+    "sglang-1.0.1": ["in_sglang.py"],
+}
+# Importing a client is most of the time on a CPU. With a GPU, compiling is, and parts may as well run side by side.
+if torch.cuda.device_count():
+    PARTS = [
+        pytest.param(client, [file], only, id=f"{client}:{file}:{only}")
+        for client, files in RUNS.items()
+        for file in files
+        for only in (["9.0", "not 9.0"] if file in ("in_vllm_layers.py", "in_vllm_prewarmed.py") else [""])
+    ]
+else:
+    PARTS = [pytest.param(client, files, "", id=client) for client, files in RUNS.items()]
+
+
+@pytest.mark.parametrize(("client", "files", "only"), PARTS)
+def test_client(client, files, only, tmp_path):
+    if not (CLIENTS / client).exists():
+        if os.environ.get("TEST_CLIENTS_DIR"):
+            pytest.fail(f"TEST_CLIENTS_DIR has no {client}")
+        pytest.skip("needs the clients' source: run tools/fetch_clients.py")
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "--basetemp", tmp_path]
+    command += ["-k", only, "-p", "stand_ins"]
+    if client.startswith("vllm"):
+        command += ["-p", "vllm_host"]
+    else:
+        command = [sys.executable, "-m", "sm12x_gemm", "run", "--", *command]
+    path = os.pathsep.join(filter(None, (str(HERE), os.environ.get("PYTHONPATH"))))
+    variables = os.environ | {"TEST_CLIENT": str(CLIENTS / client), "PYTHONPATH": path}
+    done = subprocess.run([*command, *(HERE / file for file in files)], cwd=ROOT, env=variables, text=True)
+    assert done.returncode == 0

@@ -1,0 +1,197 @@
+"""vLLM on a platform that claims any card, with torch in place of its compiled operations."""
+
+import importlib
+import logging
+import os
+import re
+import sys
+
+import pytest
+import stand_ins
+import torch
+
+from sm12x_gemm import reference, settings
+from sm12x_gemm.clients import alias, vllm_hooks, vllm_plugin
+from sm12x_gemm.environment import environment
+
+VERSION = stand_ins.CLIENT.name.removeprefix("vllm-")
+# The simulator has no wgmma, so there the B200's plans stand in for Hopper's. They take the same layouts.
+CARDS = {"12.0": "rtx-pro-6000", "12.1": "gb10", "9.0": "h100" if stand_ins.ON_GPU else "b200"}
+HOPPER_ON_GPU = pytest.param("9.0", marks=pytest.mark.gpu)
+
+_ops = torch.library.Library("_C", "FRAGMENT")
+
+
+def _operation(schema):
+    def register(function):
+        _ops.define(schema)
+        _ops.impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+
+    return register
+
+
+for _kind in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
+    _operation(f"cutlass_{_kind}(int capability) -> bool")(lambda capability: True)
+_operation("cutlass_scaled_mm_supports_fp4(int capability) -> bool")(lambda capability: False)
+
+
+def _quantise_into(x, values, scales, *recipe):
+    for into, result in zip((values, scales), reference.per_token_cast_to_fp8(x.flatten(0, -2), *recipe), strict=True):
+        into.copy_(result.reshape(into.shape))
+
+
+@_operation(
+    "per_token_group_fp8_quant(Tensor x, Tensor(a!) values, Tensor(b!) scales, int group, float eps, float low, "
+    "float high, bool ue8m0, bool column_major=False, bool aligned=False) -> ()"
+)
+def _quantise(x, values, scales, group, eps, low, high, ue8m0, *layout):
+    _quantise_into(x, values, scales, ue8m0, group)
+
+
+@_operation(
+    "per_token_group_fp8_quant_packed(Tensor x, Tensor(a!) values, Tensor(b!) scales, int group, float eps, float low, "
+    "float high) -> ()"
+)
+def _quantise_packed(x, values, scales, group, *limits):
+    _quantise_into(x, values, scales, True, group, True)
+
+
+def _claim_platform():
+    from vllm import platforms
+    from vllm.platforms.cuda import CudaPlatformBase
+    from vllm.platforms.interface import DeviceCapability
+
+    class Platform(CudaPlatformBase):
+        capability = (12, 0)
+        dispatch_key = "CUDA" if stand_ins.ON_GPU else "CPU"
+        simple_compile_backend = "eager"
+
+        @classmethod
+        def get_device_capability(cls, device_id=0):
+            return DeviceCapability(*cls.capability)
+
+        @classmethod
+        def get_device_name(cls, device_id=0):
+            return "NVIDIA test card"
+
+        @classmethod
+        def get_device_total_memory(cls, device_id=0):
+            return 80 << 30
+
+        @classmethod
+        def num_compute_units(cls, device_id=0):
+            return settings.get_num_sms()
+
+    platforms._current_platform = Platform()
+    return Platform
+
+
+Platform = _claim_platform()
+envs, plugins = map(importlib.import_module, ("vllm.envs", "vllm.plugins"))
+gate, fp8_utils = map(importlib.import_module, (vllm_hooks.GATE, vllm_hooks.FP8_UTILS))
+
+
+def install_entry_point(folder):
+    """What pip would make of pyproject.toml, which need not have been installed."""
+    project = (stand_ins.ROOT / "pyproject.toml").read_text()
+    group, name, value = re.search(r'\[project\.entry-points\."(.+)"\]\n(\w+) = "(.+)"', project).groups()
+    (info := folder / "sm12x_gemm-0.dist-info").mkdir(parents=True)
+    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: sm12x-gemm\nVersion: 0\n")
+    (info / "entry_points.txt").write_text(f"[{group}]\n{name} = {value}\n")
+    return folder
+
+
+class Server(logging.Handler):
+    """One start of vLLM, as far as its plugins. `lines` is what ours logged."""
+
+    def __init__(self, monkeypatch):
+        super().__init__()
+        self.monkeypatch, self.lines = monkeypatch, []
+
+    def emit(self, record):
+        self.lines.append(f"{record.levelname} {record.getMessage()}")
+
+    def claim(self, card):
+        self.monkeypatch.setattr(Platform, "capability", tuple(map(int, card.split("."))))
+
+    def start(self, card, **variables):
+        self.claim(card)
+        os.environ.update(variables)
+        environment.cache_clear()
+        plugins.plugins_loaded = vllm_plugin._done = False
+        plugins.load_general_plugins()
+        return self.lines[-1]
+
+
+def _forget():
+    for name in [name for name in sys.modules if name.partition(".")[0] == "deep_gemm"]:
+        del sys.modules[name]
+    vllm_hooks.forget_deep_gemm()
+    environment.cache_clear()
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path):
+    """A vLLM with no nvcc that has not loaded its plugins. All that the plugin changes is put back afterwards."""
+    for module, names in (
+        (gate, vllm_hooks.NVCC_CHECK),
+        (fp8_utils, [vllm_hooks.REQUANTISER]),
+        (envs, ["compute_hash", "environment_variables"]),
+        (gate, [vllm_hooks.EXCLUDED, vllm_hooks.BEST_ALIGNMENT]),
+    ):
+        for name in filter(vars(module).__contains__, names):
+            value = getattr(module, name)
+            monkeypatch.setattr(module, name, value if callable(value) else value.copy())
+    monkeypatch.setattr(settings.state, "pdl", False)
+    monkeypatch.setattr(sys, "path", [str(install_entry_point(tmp_path / "site")), *sys.path])
+    variables, result = os.environ.copy(), Server(monkeypatch)
+    os.environ.update(CUDA_HOME=str(tmp_path), VLLM_CACHE_ROOT=str(tmp_path))
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [logging.NullHandler()])
+    monkeypatch.setattr(log := logging.getLogger("vllm.sm12x_gemm"), "handlers", [result])
+    log.setLevel(logging.INFO)
+    _forget()
+    yield result
+    os.environ.clear()
+    os.environ.update(variables)
+    _forget()
+
+
+@pytest.fixture
+def serve(server, play):
+    """serve("12.0") starts vLLM and the library as on that card, and gives the device to put tensors on."""
+
+    def start(card, **variables):
+        if card == "9.0" and stand_ins.ON_GPU and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs Hopper")
+        device = play(CARDS[card])
+        assert "replaces DeepGEMM" in server.start(card, **variables)
+        assert sys.modules["deep_gemm"].__file__.startswith(alias.FOLDER)
+        return device
+
+    return start
+
+
+def error(actual, exact):
+    return ((actual.double() - exact).norm() / exact.norm()).item()
+
+
+def dequantised(values, scales, block):
+    """In float64, for float scales that each cover `block` values."""
+    if scales.dtype == torch.uint8:
+        scales = scales.view(torch.float8_e8m0fnu)
+    if values.dtype == torch.uint8:
+        magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], device=values.device)
+        values = torch.cat([magnitudes, -magnitudes])[torch.stack([values & 15, values >> 4], -1).flatten(-2).long()]
+    spread = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    return values.float().double() * spread[..., : values.shape[-2], :]
+
+
+def as_quantised(x):
+    """The values that vLLM's activation quantiser leaves of x."""
+    return dequantised(*reference.per_token_cast_to_fp8(x, True), (1, 128))
+
+
+def checkpoint(n, k, device, seed=0, ue8m0=False):
+    """A weight and its scales, as a block-FP8 checkpoint holds them."""
+    weight = torch.randn(n, k, generator=torch.Generator(device).manual_seed(seed), device=device) / k**0.5
+    return reference.per_block_cast_to_fp8(weight, ue8m0)
