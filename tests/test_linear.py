@@ -1,5 +1,8 @@
 """linear: activations as a model has them, weights as a checkpoint stores them."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from calls import K, N, on_gpu, padded, shifted
@@ -58,6 +61,15 @@ def test_mxfp4_stored_as_plain_bytes(device):
     random = Random(device)
     weight = random.operand((N, K), ScaleFormat("e8m0", 1, 32), "e2m1", "row")
     check(random.normal((3, K), torch.bfloat16), weight, None, (1, 32), [part.view(torch.uint8) for part in weight])
+
+
+def test_the_readmes_example(device):
+    (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "README.md").read_text(), re.DOTALL)
+    exec(example.replace('"cuda"', f'"{device}"'), made := {})
+    assert torch.equal(made["y"], made["d"])
+    torch.testing.assert_close(
+        made["y"], reference.linear(made["x"], made["weight"], made["scales"]), atol=0.01, rtol=0.01
+    )
 
 
 @pytest.mark.parametrize(

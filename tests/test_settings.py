@@ -1,6 +1,9 @@
 """The process-wide settings, and the names that clients look for."""
 
+import re
 from importlib import import_module
+from inspect import isfunction
+from pathlib import Path
 
 import pytest
 from calls import K, N, twin
@@ -8,7 +11,7 @@ from calls import K, N, twin
 import sm12x_gemm
 from sm12x_gemm import runtime, testing
 from sm12x_gemm.testing import same_bits
-from sm12x_gemm.testing.checker import is_poison
+from sm12x_gemm.testing.checker import CORE_ERROR, is_poison
 
 pytest_plugins = "call_fixtures"
 
@@ -53,6 +56,14 @@ def test_every_name_that_clients_call_is_there(place):
 )
 def test_names_that_would_send_clients_down_a_missing_path_are_absent(name):
     assert not hasattr(sm12x_gemm, name)
+
+
+def test_the_manual_has_every_call_and_the_error_that_the_tests_allow():
+    manual = (Path(__file__).parents[1] / "docs/api.md").read_text()
+    calls = [name for name in sm12x_gemm.__all__ if isfunction(getattr(sm12x_gemm, name))]
+    assert [name for name in calls if not re.search(rf"`{name}[`(]", manual)] == []
+    stated = re.findall(r"^\| `(\w+)` \| 2\^(-\d+) \|", manual, re.MULTILINE)
+    assert {core: 2.0 ** int(power) for core, power in stated} == CORE_ERROR
 
 
 def test_num_sms_caps_the_grid_without_a_new_kernel(device, settings, verify, kernel, monkeypatch):
