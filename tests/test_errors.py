@@ -82,7 +82,10 @@ def faults(table):
     }
 )
 @pytest.mark.parametrize("warm", [False, True], ids=["first call", "after a good call"])
-def test_dense(device, refuse, fault, pattern, warm):
+def test_dense(device, refuse, monkeypatch, fault, pattern, warm):
+    if device.type == "cpu":
+        # Prepared calls tell devices by number, and the CPU's is -1 like meta's. Here it plays GPU 0.
+        monkeypatch.setattr(torch.Tensor, "get_device", lambda tensor: 0 if tensor.is_cpu else -1)
     case = testing.dense(13, N, K, device)
     if warm:
         case.run()
