@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -34,12 +34,24 @@ class TensorMapShape:
     box: tuple[int, int, int]
     swizzle: int  # 0, 64 or 128 bytes
 
+    @property
+    def span(self) -> int:
+        """Bytes from the first element to the end of the last."""
+        outer = sum((size - 1) * stride for size, stride in zip(self.sizes[1:], self.strides, strict=True))
+        return self.sizes[0] * self.element_bytes + outer
+
 
 def _call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
     status, *results = function(*args)
     if status:
         raise DriverError(f"{function.__name__} failed with {status.name}")
     return results[0] if results else None
+
+
+@cache
+def _encoder() -> Callable[..., int]:
+    """cuTensorMapEncodeTiled wants its result on a 64-byte boundary, which cuda.bindings' own object need not be."""
+    return ctypes.CDLL("libcuda.so.1").cuTensorMapEncodeTiled
 
 
 def driver_version() -> tuple[int, int] | None:
@@ -132,12 +144,12 @@ class Device:
 
         def launch(params: bytes, pdl: bool) -> None:
             _buffer.params.raw = params
-            args = config(current_stream(index), pdl), function, _buffer.address, 0
-            if int(cu.cuCtxGetCurrent()[1]) == context:
-                _call(cu.cuLaunchKernelEx, *args)
-            else:
+            status, current = cu.cuCtxGetCurrent()
+            if status or int(current) != context:
                 with self._current():
-                    _call(cu.cuLaunchKernelEx, *args)
+                    _call(cu.cuLaunchKernelEx, config(current_stream(index), pdl), function, _buffer.address, 0)
+            elif status := cu.cuLaunchKernelEx(config(current_stream(index), pdl), function, _buffer.address, 0)[0]:
+                raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
 
         return launch
 
@@ -146,22 +158,31 @@ class Device:
         data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * shape.element_bytes}")
         swizzle = f"{shape.swizzle}B" if shape.swizzle else "NONE"
         layout = (
-            [cu.cuuint64_t(size) for size in shape.sizes],
-            [cu.cuuint64_t(stride) for stride in shape.strides],
-            [cu.cuuint32_t(size) for size in shape.box],
-            [cu.cuuint32_t(1)] * 3,
-            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
-            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}"),
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            (ctypes.c_uint64 * 3)(*shape.sizes),
+            (ctypes.c_uint64 * 2)(*shape.strides),
+            (ctypes.c_uint32 * 3)(*shape.box),
+            (ctypes.c_uint32 * 3)(1, 1, 1),
+            cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
+            getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
+            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+            cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )
+        # On Blackwell, drivers may set bit 85 for a small view, which then faults now and again. NVIDIA's cure, in the
+        # notes to driver 595.71.05, is to clear it.
+        needs_cure = self.capability[0] in (10, 12) and shape.span < 128 << 10
 
         # Enough for one shape's weights in every layer of a model.
         @lru_cache(maxsize=128)
         def encode(address: int) -> bytes:
+            room = (ctypes.c_uint8 * 192)()
+            at = -ctypes.addressof(room) % 64
             with self._current():
-                tensor_map = _call(cu.cuTensorMapEncodeTiled, data_type, 3, address, *layout)
-            return ctypes.string_at(tensor_map.getPtr(), 128)
+                status = _encoder()(ctypes.byref(room, at), data_type.value, 3, ctypes.c_void_p(address), *layout)
+            if status:
+                raise DriverError(f"cuTensorMapEncodeTiled failed with {cu.CUresult(status).name} for {shape}")
+            if needs_cure:
+                room[at + 85 // 8] &= ~(1 << 85 % 8)
+            return bytes(room)[at : at + 128]
 
         return encode
 

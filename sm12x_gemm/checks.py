@@ -31,7 +31,7 @@ def _extent(tensor: Tensor) -> int:
 
 
 def pair(call: str, name: str, operand: Any) -> Sequence[Any]:
-    if not isinstance(operand, tuple | list) or len(operand) != 2:
+    if not isinstance(operand, (tuple, list)) or len(operand) != 2:
         came = f"has {len(operand)} parts" if isinstance(operand, tuple | list) else f"is a {type(operand).__name__}"
         raise TypeError(f"{call}: {name} {came}, but must be a pair (values, scales).")
     return operand

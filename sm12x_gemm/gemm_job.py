@@ -50,9 +50,9 @@ def _tensor_map(name: str, tensor: Tensor, box_bytes: int, box_rows: int) -> Map
     return Mapped(name, TensorMapShape(1, sizes, map_strides(row_stride, group_stride), box, box_bytes))
 
 
-def _tile_maps(plan: TilePlan, a: Tensor, b: Tensor, d: Tensor) -> list[Mapped | None]:
+def _tile_maps(plan: TilePlan, height: int, a: Tensor, b: Tensor, d: Tensor) -> list[Mapped | None]:
     return [
-        _tensor_map("a", a, 128, plan.block_m // (1 + plan.paired)),
+        _tensor_map("a", a, 128, plan.block_m // 2 if plan.paired else height),
         _tensor_map("b", b.mT, 128, 64)
         if plan.gemm.b_transposed
         else _tensor_map("b", b, b_block_bytes(plan.gemm), plan.block_n),
@@ -147,7 +147,7 @@ def gemm(
     )
     plan: GemmPlan = choose(problem, held)
     sms = usable_sms(held)
-    grid, band, prefetch = plan.launch(problem, held.gpu, sms, sms < held.sms)
+    launch = plan.launch(problem, held.gpu, sms, sms < held.sms)
     strides = (*byte_strides(a)[:2], *byte_strides(b)[:2], *c_strides, *d_strides, *scale_strides)
-    maps = _tile_maps(plan, a, b, d) if isinstance(plan, TilePlan) else []
-    return Job(plan, grid, plan.arguments, _POINTERS, (*strides, m, groups, alignment, band, prefetch), maps)
+    maps = _tile_maps(plan, launch.height, a, b, d) if isinstance(plan, TilePlan) else []
+    return Job(plan, launch.grid, plan.arguments, _POINTERS, (*strides, m, groups, alignment, *launch[1:]), maps)

@@ -7,6 +7,8 @@ enum class Grouping { dense, batched, masked, indexed, psum };
 
 constexpr int N = {{ plan.gemm.n }}, K = {{ plan.gemm.k }};
 constexpr Grouping GROUPING = Grouping::{{ plan.gemm.grouping }};
+// The host knows every tile. Other groupings learn theirs from device data, which is not ready before griddep_wait().
+constexpr bool REGULAR = GROUPING == Grouping::dense || GROUPING == Grouping::batched;
 constexpr Float OUT = Float::{{ plan.gemm.out_type }};
 constexpr bool ACCUMULATE = {{ plan.gemm.accumulate }}, ALIGNED = {{ plan.gemm.aligned }};
 constexpr bool FP4 = {{ plan.gemm.b_type == "e2m1" }}, BF16 = {{ plan.gemm.b_type == "bf16" }};
@@ -40,6 +42,8 @@ struct Gemm {
     int m, groups, alignment;
     int band;      // tiles are walked in bands this many tiles tall, whose rows stay in L2
     int prefetch;  // K blocks of its first weights that a block asks L2 for while the kernel before it still runs
+    int lead;      // the next kernel may start, and do the same, when a block has this many K blocks left to ask for
+    int height;    // of the tile kernel's tiles: its BLOCK_M, or less to share a few rows evenly
 };
 static_assert(sizeof(Gemm) == {{ plan.arguments.size }}, "GemmPlan.arguments disagrees with Gemm");
 

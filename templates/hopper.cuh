@@ -2,10 +2,9 @@
 
 constexpr int WGMMA_N = {{ plan.wgmma_n }};
 
-// Describes a K-major tile with 128-byte swizzled rows. Adding 2 moves it 32 bytes along K.
-DEVICE u64 wgmma_descriptor(const void* tile) {
-    return shared_address(tile) >> 4 & 0x3fff | 1ull << 16 | u64(1024 >> 4) << 32 | 1ull << 62;
-}
+// The low half of the descriptor of a K-major tile with 128-byte swizzled rows. It counts in units of 16 bytes.
+DEVICE u32 wgmma_descriptor(const void* tile) { return shared_address(tile) >> 4 & 0x3fff | 1 << 16; }
+constexpr u64 DESCRIPTOR_HIGH = u64(1024 >> 4) << 32 | 1ull << 62;
 
 // Starts d = a b^T (+ d if `add`) on 64 x WGMMA_N, 32 bytes deep. Each warp gets 16 rows, laid out as by mma.sync.
 /*% set count = plan.wgmma_n // 2 %*/
@@ -27,14 +26,14 @@ DEVICE void pin(float (&d)[WGMMA_N / 8][4]) {
 }
 
 // Starts STEPS MMAs along K as one group. The whole warpgroup calls it.
-template <bool BF16_, int STEPS> DEVICE void wgmma_start(float (&d)[WGMMA_N / 8][4], const u8* a, const u8* b, bool add) {
-    const u64 from_a = wgmma_descriptor(a), from_b = wgmma_descriptor(b);
+template <bool BF16_, int STEPS> DEVICE void wgmma_start(float (&d)[WGMMA_N / 8][4], u32 a, u32 b, bool add) {
     pin(d);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-        if constexpr (BF16_) wgmma_bf16(d, from_a + 2 * step, from_b + 2 * step, add || step);
-        else wgmma_e4m3(d, from_a + 2 * step, from_b + 2 * step, add || step);
+        const u64 from_a = DESCRIPTOR_HIGH | (a + 2 * step), from_b = DESCRIPTOR_HIGH | (b + 2 * step);
+        if constexpr (BF16_) wgmma_bf16(d, from_a, from_b, add || step);
+        else wgmma_e4m3(d, from_a, from_b, add || step);
     }
     asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }

@@ -163,6 +163,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_logits(const __gr
         shared.key_barriers.init(1, CONSUMERS);
         shared.query_barriers.init(2, CONSUMERS);
     }
+    if (warp < CONSUMERS && !({{ plan.x }} & 1)) prefetch_indices(p, threadIdx.x);
     sync_block();
     griddep_wait();
     griddep_launch_dependents();

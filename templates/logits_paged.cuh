@@ -10,6 +10,16 @@ DEVICE int visible_keys(const Params& p, int request, int t) {
 
 DEVICE Range row_range(const Params& p, int row) { return {0, visible_keys(p, row / p.next_n, row % p.next_n)}; }
 
+// A block reads its schedule, then lengths, then page ids, each only after the last. None of them changes from layer
+// to layer, so L2 has dropped them. The blocks share out asking for them, a line a thread.
+DEVICE void prefetch_indices(const Params& p, int thread) {
+    const int line = thread * gridDim.x + blockIdx.x, requests = p.rows / p.next_n;
+    if (line * 32 < 2 * (p.parts + 1)) prefetch_line(p.schedule + line * 32);
+    if (line * 32 < (p.length_per_row ? p.rows : requests)) prefetch_line(p.ends + line * 32);
+    const u32 lines_each = ceil_div(p.key_limit, 32 * PAGE);
+    if (line < i64(requests) * lines_each) prefetch_line(p.table + line / lines_each * p.table_stride + line % lines_each * 32);
+}
+
 struct Position { int request, key; };
 
 // The first worker starts at the beginning and the last ends at the end, so any schedule covers every key.

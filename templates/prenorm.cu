@@ -82,13 +82,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_prenorm(const __g
             for (int e = 0; e < 2 * TILES_N; ++e) sums[e / 2 * 8 + 2 * in_quad() + e % 2] = acc[i / 2][e / 2][i % 2 * 2 + e % 2];
             sums[8 * TILES_N + in_quad()] = squares[i];
         }
-        Shared::sync();
+        Shared::publish();
         partials.add_up<THREADS / 32>(warp, min(p.m - row, BLOCK_M), [&](int r, int column, float (&sums)[4]) {
             if (column == 8 * TILES_N) store(p.squares + slice * p.squares_slice + row + r, sums[0] + sums[1] + sums[2] + sums[3]);
 #pragma unroll
             for (int e = 0; e < 4; ++e)
                 if (column + e < N) store(p.d + slice * p.d_slice + (row + r) * p.d_row + column + e, sums[e]);
         });
-        Shared::sync();
+        Shared::release();
     }
 }

@@ -91,6 +91,9 @@ DEVICE void prefetch_l2(const void* p, u32 bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" :: "l"(p), "r"(bytes) : "memory");
 }
 
+// The same for the line that holds p.
+DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p) : "memory"); }
+
 // ---- Threads. The whole warp calls the shuffles and the ballot.
 
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
@@ -106,6 +109,9 @@ DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" ::
 DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive.release;\n barrier.cluster.wait.acquire;" ::: "memory");
 }
+
+// The same, but it publishes no writes, so it need not wait for stores to reach memory.
+DEVICE void sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory"); }
 
 // Reads p in the shared memory of block `rank`, which must still be running.
 DEVICE Words<4> load_cluster(const Words<4>* p, int rank) {

@@ -4,9 +4,15 @@
 template <int BLOCKS, int PARTS, int ROWS, int COLUMNS> struct alignas(16) Partials {
     float sums[PARTS][ROWS][COLUMNS + 4];  // the padding spreads rows over the banks
 
-    // Every thread calls this between writing and add_up(), and again before the memory is reused or the block exits.
-    static DEVICE void sync() {
+    // Every thread calls this between writing and add_up().
+    static DEVICE void publish() {
         if constexpr (BLOCKS > 1) sync_cluster();
+        else sync_block();
+    }
+
+    // And this before the memory is reused or the block exits. Its reads are over, as it has stored their sums.
+    static DEVICE void release() {
+        if constexpr (BLOCKS > 1) sync_cluster_relaxed();
         else sync_block();
     }
 

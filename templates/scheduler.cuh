@@ -72,12 +72,13 @@ template <int HEIGHT, int WIDTH> struct Scheduler {
     DEVICE Tile find(const Gemm& p, int index) {
         Tile tile = {-1, 0, 0, 0};
         int down;
-        if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::batched) {
-            const int each = (HEIGHT ? tiles_in(p.m) : 1) * ACROSS;
+        const int height = REGULAR ? p.height : HEIGHT;
+        if constexpr (REGULAR) {
+            const int stack = HEIGHT ? ceil_div<u32>(p.m, height) : 1, each = stack * ACROSS;
             if (index >= each * p.groups) return tile;
             tile.group = GROUPING == Grouping::dense ? 0 : index / each;
             tile.rows = p.m;
-            down = place(index - tile.group * each, tiles_in(p.m), p.band, tile);
+            down = place(index - tile.group * each, stack, p.band, tile);
         } else {
             while (index >= first_index + tall * ACROSS) {
                 if (GROUPING == Grouping::indexed ? next_segment * piece(p) >= p.m : next_segment >= p.groups) return tile;
@@ -88,7 +89,7 @@ template <int HEIGHT, int WIDTH> struct Scheduler {
             tile.group = shuffle(group, owner), tile.row = shuffle(row, owner), tile.rows = shuffle(rows, owner);
             down -= int(shuffle(stacked, owner)) - tiles_in(tile.rows);
         }
-        if constexpr (HEIGHT > 0) tile.row += down * HEIGHT, tile.rows = min(tile.rows - down * HEIGHT, HEIGHT);
+        if constexpr (HEIGHT > 0) tile.row += down * height, tile.rows = min(tile.rows - down * height, height);
         if constexpr (GROUPING == Grouping::indexed) tile.rows = count_live(p, tile);
         return tile;
     }

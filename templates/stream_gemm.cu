@@ -110,8 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
     const int rank = blockIdx.x % SPLIT, begin = K_BLOCKS * rank / SPLIT, end = K_BLOCKS * (rank + 1) / SPLIT;
     Scheduler<0, BLOCK_N> scheduler;
 
-    // Other groupings learn their weights from device data, which is not ready yet.
-    if constexpr (GROUPING == Grouping::dense || GROUPING == Grouping::batched) {
+    if constexpr (REGULAR) {
         const Tile tile = scheduler.find(p, blockIdx.x / SPLIT);
         const int from = begin * B_BLOCK_BYTES, bytes = min(min(begin + p.prefetch, end) * B_BLOCK_BYTES, B_ROW_BYTES) - from;
         if (lane() == 0 && bytes > 0)
@@ -119,7 +118,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
                 prefetch_l2(p.b + p.b_strides.offset(tile.group, row) + from, bytes);
     }
     griddep_wait();
-    griddep_launch_dependents();
+    if (p.lead >= end - begin) griddep_launch_dependents();
 
     for (int index = blockIdx.x / SPLIT;; index += gridDim.x / SPLIT) {
         const Tile tile = scheduler.find(p, index);
@@ -129,20 +128,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
             const Rows from(p, tile.group, row, row + rows - 1, tile.column + warp_column);
             float acc[WEIGHT_TILES][TOKEN_TILES][4] = {};
             Stage stages[STAGES];
-/*% if plan.rolling %*/
-#pragma unroll
-            for (int s = 0; s < STAGES; ++s)
-                if (const int block = begin + warp_k + s * WARPS_K; block < end) stages[s].fetch(p, from, block);
-#pragma unroll 1
-            for (int first = begin + warp_k; first < end; first += STAGES * WARPS_K) {
-#pragma unroll
-                for (int s = 0; s < STAGES; ++s) {
-                    const int block = first + s * WARPS_K, next = block + STAGES * WARPS_K;
-                    if (block < end) stages[s].multiply(acc, block);
-                    if (next < end) stages[s].fetch(p, from, next);
-                }
-            }
-/*% else %*/
 #pragma unroll 1
             for (int first = begin + warp_k; first < end; first += STAGES * WARPS_K) {
 #pragma unroll
@@ -150,8 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s)
                     if (const int block = first + s * WARPS_K; block < end) stages[s].multiply(acc, block);
+                if (first + STAGES * WARPS_K + p.lead >= end) griddep_launch_dependents();
             }
-/*% endif %*/
 
 #pragma unroll
             for (int i = 0; i < WEIGHT_TILES; ++i)
@@ -161,11 +146,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
                     for (int e = 0; e < 4; ++e)
                         partials.sums[warp_k][8 * j + 2 * in_quad() + e % 2][warp_column + 16 * i + e / 2 * 8 + quad()] =
                             acc[i][j][e] * (FP4 ? FP4_GAIN : 1.0f);
-            Shared::sync();
+            Shared::publish();
             partials.add_up<THREADS / 32>(warp, min(rows, BLOCK_M), [&](int r, int column, float (&sums)[4]) {
                 write_run(p, tile.group, row + r, tile.column + column, sums);
             });
-            Shared::sync();
+            Shared::release();
         }
     }
 }

@@ -63,11 +63,11 @@ DEVICE void add_up_split(const Gemm& p, Shared& shared, const Accumulator& acc, 
                     {as_bits(acc.sums[i][j][e] * SUM_GAIN), as_bits(acc.sums[i][j][e + 1] * SUM_GAIN)};
     }
     fence_proxy_async();
-    SplitSums::sync();
+    SplitSums::publish();
     partials.add_up<CONSUMERS>(warp, tile.rows, [&](int row, int column, float (&sums)[4]) {
         write_run(p, tile.group, tile.row + row, tile.column + column, sums);
     });
-    SplitSums::sync();
+    SplitSums::release();
 }
 
 DEVICE void write_tile(const Params& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp) {
@@ -83,7 +83,7 @@ DEVICE void write_tile(const Params& p, Shared& shared, const Accumulator& acc, 
             if (acc.row(i) >= tile.rows) break;
 /*% if plan.staged %*/
             // TMA stops at the tensor's edge, but knows nothing of a group's.
-            if (GROUPING == Grouping::dense || GROUPING == Grouping::batched || acc.row(i) + 16 <= tile.rows) {
+            if (REGULAR || acc.row(i) + 16 <= tile.rows) {
                 stage_strip(p, shared, acc, tile, warp, i);
                 continue;
             }

@@ -60,106 +60,13 @@ struct Accumulator {
     DEVICE int row(int i) const { return (i * WARPS_M + warp_m) * 16; }
 };
 
-/*% include "tile_wgmma.cuh" if plan.wgmma else "tile_mma.cuh" %*/
-/*% include "tile_epilogue.cuh" %*/
-
 // This block's share of K.
 DEVICE int first_block() { return K_BLOCKS * int(blockIdx.x % SPLIT) / SPLIT; }
 DEVICE int end_block() { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; }
 
-// A producer warp's walk over this block's tiles.
-struct Walk {
-    Scheduler<BLOCK_M, BLOCK_N * PAIR> scheduler;
-    int index = blockIdx.x / CLUSTER;
-
-    DEVICE Tile next(const Gemm& p) {
-        Tile tile = scheduler.find(p, index);
-        tile.column += blockIdx.x % PAIR * BLOCK_N;
-        index += gridDim.x / CLUSTER;
-        return tile;
-    }
-
-    // Split sums pass through the ring's memory, so producers sit out the two barriers around them.
-    DEVICE void finish_tile() const {
-        if constexpr (SPLIT > 1) SplitSums::sync(), SplitSums::sync();
-    }
-};
-
-DEVICE void load_operands(const Params& p, Shared& shared) {
-    Ring<STAGES> ring{shared.barriers};
-    Walk walk;
-    for (Tile tile; (tile = walk.next(p.gemm)).group >= 0; walk.finish_tile()) {
-        const int a_group = SHARED_ROWS ? 0 : tile.group;
-        for (int block = first_block(); block < end_block(); ++block, ring.advance()) {
-            ring.wait_empty();
-            if (lane() == 0) {
-                Operands& to = shared.operands[ring.slot];
-                mbarrier_arrive_expect_tx(ring.full(), sizeof(Operands));
-/*% if plan.paired %*/
-                const int half = blockIdx.x % 2 * (BLOCK_M / 2);
-                tma_load_pair(to.a + half * 128, &p.a, ring.full(), block * 128, tile.row + half, a_group);
-/*% else %*/
-                tma_load(to.a, &p.a, ring.full(), block * 128, tile.row, a_group);
-/*% endif %*/
-                if constexpr (B_TRANSPOSED) {
-                    for (int n = 0; n < BLOCK_N; n += 64)
-                        tma_load(to.b + n * 128, &p.b, ring.full(), 2 * (tile.column + n), block * 64, tile.group);
-                } else {
-                    tma_load(to.b, &p.b, ring.full(), block * B_BLOCK_BYTES, tile.column, tile.group);
-                }
-            }
-            sync_warp();
-        }
-    }
-    ring.wait_empty();
-    ring.publish();
-}
-
-DEVICE void load_scales(const Gemm& p, Shared& shared, int thread) {
-    // Several K blocks' scales are fetched at once, as one load's latency is longer than a stage lasts.
-    constexpr int WORDS = StagedA::EACH * ScalesA::WORDS + StagedB::EACH * ScalesB::WORDS;
-    constexpr int AHEAD = WORDS ? clamp({{ plan.scale_registers }} / WORDS, 1, 8) : 1;
-    Ring<STAGES> ring{shared.barriers};
-    for (Walk walk;; walk.finish_tile()) {
-        const Tile tile = walk.next(p);
-        ring.wait_empty();
-        if (thread == 0) shared.notes[ring.slot].tile = tile;
-        if (tile.group < 0) return ring.publish();
-
-#pragma unroll 1
-        for (int first = first_block(); first < end_block(); first += AHEAD) {
-            ScalesA a[AHEAD][StagedA::EACH + 1];
-            ScalesB b[AHEAD][StagedB::EACH + 1];
-#pragma unroll
-            for (int s = 0; s < AHEAD; ++s) {
-                const int block = min(first + s, K_BLOCKS - 1);
-#pragma unroll
-                for (int i = 0; i < StagedA::EACH; ++i) {
-                    const int row = tile.row + clamp(thread + i * SCALE_THREADS, 0, max(tile.rows - 1, 0));
-                    a[s][i].fetch(ScalesA::find_row(p.sfa, p.sfa_strides, tile.group, row), p.sfa_strides, block);
-                }
-#pragma unroll
-                for (int i = 0; i < StagedB::EACH; ++i) {
-                    const int entry = min(thread + i * SCALE_THREADS, StagedB::COUNT - 1);
-                    const int row = min(tile.column + entry * StagedB::SPAN, N - 1);
-                    b[s][i].fetch(ScalesB::find_row(p.sfb, p.sfb_strides, tile.group, row), p.sfb_strides, block);
-                }
-            }
-#pragma unroll
-            for (int s = 0; s < AHEAD; ++s) {
-                if (first + s >= end_block()) break;
-                ring.wait_empty();
-                Notes& notes = shared.notes[ring.slot];
-#pragma unroll
-                for (int i = 0; i < StagedA::EACH; ++i) notes.a.put(thread + i * SCALE_THREADS, a[s][i], first + s);
-#pragma unroll
-                for (int i = 0; i < StagedB::EACH; ++i) notes.b.put(thread + i * SCALE_THREADS, b[s][i], first + s);
-                ring.publish();
-                ring.advance();
-            }
-        }
-    }
-}
+/*% include "tile_wgmma.cuh" if plan.wgmma else "tile_mma.cuh" %*/
+/*% include "tile_epilogue.cuh" %*/
+/*% include "tile_load.cuh" %*/
 
 DEVICE void consume(const Params& p, Shared& shared, int warp) {
     Ring<STAGES> ring{shared.barriers};
@@ -168,11 +75,7 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
         const Tile tile = shared.notes[ring.slot].tile;
         if (tile.group < 0) break;
         Accumulator acc = {warp % WARPS_M, warp / WARPS_M * WARP_N, {}};
-#pragma unroll 1
-        for (int block = first_block(); block < end_block(); ++block, ring.advance()) {
-            ring.wait_full();
-            multiply(acc, shared.operands[ring.slot], shared.notes[ring.slot], ring, tile.rows);
-        }
+        multiply(acc, shared, ring, tile.rows);
         write_tile(p, shared, acc, tile, warp);
     }
     if (STAGED && lane() == 0) tma_store_wait<0>();
@@ -185,18 +88,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
         prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
         shared.barriers.init(1 + SCALE_THREADS / 32, CONSUMERS * PAIR);
     }
-    // Other groupings learn their weights from device data, which is not ready yet.
-    if constexpr ((GROUPING == Grouping::dense || GROUPING == Grouping::batched) && !B_TRANSPOSED) {
-        if (threadIdx.x == 32) {
-            const Tile tile = Walk().next(p.gemm);
-            for (int block = first_block(); block < min(first_block() + p.gemm.prefetch, end_block()); ++block)
-                tma_prefetch(&p.b, block * B_BLOCK_BYTES, tile.column, tile.group);
-        }
-    }
     if constexpr (PAIR > 1) sync_cluster();
     else sync_block();
-    griddep_wait();
-    griddep_launch_dependents();
 
     if (warp >= CONSUMERS) {
 /*% if plan.registers %*/
@@ -208,8 +101,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
 /*% if plan.registers %*/
         setmaxnreg_inc<{{ plan.registers[1] }}>();
 /*% endif %*/
+        griddep_wait();
         consume(p, shared, warp);
     }
     // The other block of a pair may still arrive on this one's barriers.
-    if constexpr (PAIR > 1) sync_cluster();
+    if constexpr (PAIR > 1) sync_cluster_relaxed();
 }

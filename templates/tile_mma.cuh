@@ -1,4 +1,4 @@
-// The tile kernel's mma.sync core: adds one stage to a warp's sums, and releases it.
+// The tile kernel's mma.sync core: adds up a tile's stages in a warp's sums, and releases them.
 
 // The four steps of a 16-row strip of A.
 DEVICE void load_a(u32 (&a)[4][4], const u8* strip) {
@@ -39,10 +39,8 @@ DEVICE void load_b(u32 (&b)[4][2], const u8* tile, int column) {
 
 constexpr float SUM_GAIN = FP4 && !HARDWARE_A && !HARDWARE_B ? FP4_GAIN : 1;
 
-DEVICE void multiply(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring, int rows) {
+DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring) {
     constexpr int SCALES_A = StagedA::IN_SOFTWARE, SCALES_B = StagedB::IN_SOFTWARE, SPAN = StagedB::SPAN;
-    if (acc.row(0) >= rows) return ring.release();
-
     u32 a[TILES_M][4][4], a_bytes[TILES_M];
     float a_scales[TILES_M][4][2];
 #pragma unroll
@@ -86,5 +84,15 @@ DEVICE void multiply(Accumulator& acc, const Operands& operands, const Notes& no
                 acc.sums[i][j], mma, [&](int half, int step) { return a_scales[i][step][half]; },
                 [&](int parity, int step) { return b_scales[step][parity]; });
         }
+    }
+}
+
+DEVICE void multiply(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring, int rows) {
+    const bool live = acc.row(0) < rows;
+#pragma unroll 1
+    for (int block = first_block(); block < end_block(); ++block, ring.advance()) {
+        ring.wait_full();
+        if (live) multiply_stage(acc, shared.operands[ring.slot], shared.notes[ring.slot], ring);
+        else ring.release();
     }
 }

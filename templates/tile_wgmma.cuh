@@ -1,50 +1,101 @@
-// The tile kernel's Hopper core: adds one stage to a warpgroup's sums, and releases it.
+// The tile kernel's Hopper core: adds up a tile's stages in a warpgroup's sums, and releases them.
 /*% include "hopper.cuh" %*/
 
 constexpr float SUM_GAIN = 1;
+constexpr int RUN = {{ plan.run }};  // stages whose MMAs overlap the scaling of the one before
 
 // Only wgmma read what TMA wrote, and it has finished, so this needs no fence.
-DEVICE void release(const Ring<STAGES>& ring) {
+DEVICE void release(Mbarrier* empty) {
     sync_warp();
     if constexpr (PAIR > 1) {
-        if (lane() < PAIR) mbarrier_arrive_cluster(ring.empty(), lane());
+        if (lane() < PAIR) mbarrier_arrive_cluster(empty, lane());
     } else {
-        if (lane() == 0) mbarrier_arrive(ring.empty());
+        if (lane() == 0) mbarrier_arrive(empty);
     }
 }
 
-DEVICE void multiply(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring, int rows) {
-    constexpr int SPAN = StagedB::SPAN;
-    const u8* b = operands.b + acc.column * 128;
-    const auto top = [&](int i) { return acc.row(i) / 64 * 64; };
-    const auto is_last = [&](int i) { return i == TILES_M - 1 || top(i + 1) >= rows; };
-    if (top(0) >= rows) return release(ring);
-#pragma unroll
-    for (int i = 0; i < TILES_M; ++i) {
-        if constexpr (BF16) {
-            wgmma_start<true, 4>(acc.sums[i], operands.a + top(i) * 128, b, true);
-            wgmma_wait<0>(acc.sums[i]);
-            if (is_last(i)) release(ring);
-        } else {
-            float product[TILES_N][4], b_scales[WARP_N / SPAN];
-            wgmma_start<false, 4>(product, operands.a + top(i) * 128, b, false);
-            const float a_scales[2] = {notes.a.entries[0][acc.row(i) + quad()], notes.a.entries[0][acc.row(i) + quad() + 8]};
-            const float* columns = &notes.b.entries[0][acc.column / SPAN];
-            if constexpr (SPAN > 1) {
-#pragma unroll
-                for (int s = 0; s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
-            }
-            wgmma_wait<0>(product);
-            if (SPAN > 1 && is_last(i)) release(ring);
-#pragma unroll
-            for (int j = 0; j < TILES_N; ++j)
-#pragma unroll
-                for (int e = 0; e < 4; ++e) {
-                    const float b_scale = SPAN > 1 ? b_scales[8 * j / SPAN] : columns[8 * j + 2 * in_quad() + e % 2];
-                    acc.sums[i][j][e] = fmaf(product[j][e], a_scales[e / 2] * b_scale, acc.sums[i][j][e]);
-                }
-            if (SPAN == 1 && is_last(i)) release(ring);
-        }
-        if (is_last(i)) break;
+// Where a warpgroup's operands are in slot 0. The shuffles stop ptxas from working that out again for each stage.
+struct Descriptors {
+    u32 a, b;
+
+    DEVICE Descriptors(const Shared& shared, const Accumulator& acc)
+        : a(shuffle(wgmma_descriptor(shared.operands[0].a + acc.row(0) / 64 * 64 * 128), 0)),
+          b(shuffle(wgmma_descriptor(shared.operands[0].b + acc.column * 128), 0)) {}
+
+    DEVICE void start(float (&d)[TILES_N][4], int slot, int strip, bool add) const {
+        const u32 offset = slot * u32(sizeof(Operands) / 16);
+        wgmma_start<BF16, 4>(d, a + offset + strip * WARPS_M * 128, b + offset, add);
     }
+};
+
+// One strip's product for one stage, on its way to the sums.
+struct Product {
+    static constexpr int SPAN = StagedB::SPAN;
+    float sums[TILES_N][4], a_scales[2], b_scales[WARP_N / SPAN];
+    const float* columns;
+    Mbarrier* empty;
+
+    DEVICE void start(Accumulator& acc, int strip, const Descriptors& from, const Shared& shared, const Ring<STAGES>& ring) {
+        empty = ring.empty();
+        if constexpr (BF16) return from.start(acc.sums[strip], ring.slot, strip, true);
+        from.start(sums, ring.slot, strip, false);
+        const Notes& notes = shared.notes[ring.slot];
+        columns = &notes.b.entries[0][acc.column / SPAN];
+#pragma unroll
+        for (int half = 0; half < 2; ++half) a_scales[half] = notes.a.entries[0][acc.row(strip) + 8 * half + quad()];
+#pragma unroll
+        for (int s = 0; SPAN > 1 && s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
+    }
+
+    // PENDING products were started after this one.
+    template <int PENDING> DEVICE void finish(float (&to)[TILES_N][4], bool frees_stage) {
+        wgmma_wait<PENDING>(BF16 ? to : sums);
+        if (frees_stage && SPAN > 1) release(empty);
+#pragma unroll
+        for (int e = 0; !BF16 && e < 4 * TILES_N; ++e) {
+            const int j = e / 4;
+            const float b_scale = SPAN > 1 ? b_scales[8 * j / SPAN] : columns[8 * j + 2 * in_quad() + e % 2];
+            to[j][e % 4] = fmaf(sums[j][e % 4], a_scales[e % 4 / 2] * b_scale, to[j][e % 4]);
+        }
+        if (frees_stage && SPAN == 1) release(empty);
+    }
+};
+
+template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring) {
+    const Descriptors from(shared, acc);
+    int left = end_block() - first_block();
+    if constexpr (RUN > 1 && STRIPS == 1) {
+        // Each run ends with none in flight: ptxas serialises MMAs that cross the end of a loop.
+#pragma unroll 1
+        for (; left >= RUN; left -= RUN) {
+            Product products[2];
+#pragma unroll
+            for (int s = 0; s < RUN; ++s, ring.advance()) {
+                ring.wait_full();
+                products[s % 2].start(acc, 0, from, shared, ring);
+                if (s) products[1 - s % 2].finish<1>(acc.sums[0], true);
+            }
+            products[1 - RUN % 2].finish<0>(acc.sums[0], true);
+        }
+    }
+#pragma unroll {{ 2 if plan.x % 2 else 1 }}
+
+    for (; left > 0; --left, ring.advance()) {
+        ring.wait_full();
+        if constexpr (STRIPS == 0) release(ring.empty());
+#pragma unroll
+        for (int i = 0; i < STRIPS; ++i) {
+            Product product;
+            product.start(acc, i, from, shared, ring);
+            product.finish<0>(acc.sums[i], i == STRIPS - 1);
+        }
+    }
+}
+
+// Each number of live strips has its own loop: any branch between two MMAs leaves the tensor cores idle.
+DEVICE void multiply(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring, int rows) {
+    static_assert(TILES_M <= 2);
+    if (acc.row(TILES_M - 1) / 64 * 64 < rows) multiply_strips<TILES_M>(acc, shared, ring);
+    else if (TILES_M == 2 && acc.row(0) / 64 * 64 < rows) multiply_strips<1>(acc, shared, ring);
+    else multiply_strips<0>(acc, shared, ring);
 }

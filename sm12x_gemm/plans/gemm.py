@@ -1,7 +1,7 @@
 """What the plans of the two GEMM kernels share."""
 
 import struct
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple
 
 from ..gpus import Gpu
@@ -11,15 +11,18 @@ from .base import Plan, ceil_div
 MAX_SPLIT = 8  # the largest cluster that every GPU has
 
 # Asked of L2 before the dependency wait: what memory delivers while one kernel drains and the next starts.
-PREFETCH_US = 3.0
+PREFETCH_US = 1.5
+LEAD_US = 1e5
 
 
 class Launch(NamedTuple):
-    """The launch arguments that tune a kernel; gemm.cuh describes the last two."""
+    """The launch arguments that tune a kernel; gemm.cuh describes all but the first."""
 
     grid: int
     band: int
     prefetch: int
+    lead: int
+    height: int
 
 
 def compiled_part(problem: GemmProblem) -> GemmProblem:
@@ -58,13 +61,14 @@ def expected_work(problem: GemmProblem) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class GemmPlan(Plan):
-    arguments: ClassVar[struct.Struct] = struct.Struct("7Q 8q q2I q2I 5i 4x")  # Gemm in gemm.cuh
+    arguments: ClassVar[struct.Struct] = struct.Struct("7Q 8q q2I q2I 7i 4x")  # Gemm in gemm.cuh
 
     gemm: GemmProblem  # its compiled part
     block_m: int
     block_n: int
     split: int  # blocks of a cluster that share K
     stages: int
+    x: int = field(default=0, kw_only=True)
 
     @property
     def folder(self) -> str:
@@ -74,6 +78,7 @@ class GemmPlan(Plan):
         """`capped` says that `sms` is the caller's limit, and not all that the card has."""
         raise NotImplementedError
 
-    def prefetch(self, gpu: Gpu, blocks: int) -> int:
-        budget = min(gpu.read_gb_s * 1e3 * PREFETCH_US, gpu.l2_mb * 2**18)
-        return round(budget / (blocks * self.block_n * b_block_bytes(self.gemm)))
+    def handover(self, gpu: Gpu, blocks: int) -> tuple[int, int]:
+        """Launch.prefetch and Launch.lead."""
+        blocks_per_us = gpu.read_gb_s * 1e3 / (blocks * self.block_n * b_block_bytes(self.gemm))
+        return round(PREFETCH_US * blocks_per_us), round(LEAD_US * blocks_per_us)

@@ -26,6 +26,7 @@ class LogitsPlan(Plan):
     queries: int
     stages: int
     wgmma: bool
+    x: int = 0
 
     @property
     def threads(self) -> int:

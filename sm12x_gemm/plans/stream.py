@@ -11,7 +11,7 @@ from .base import ceil_div
 from .gemm import GemmPlan, Launch, compiled_part, expected_work, is_regular, k_blocks
 
 HEIGHTS = (8, 16, 32)
-WAVES = 1
+WAVES = 2
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,6 @@ class StreamPlan(GemmPlan):
 
     warps_n: int
     warps_k: int
-    rolling: bool = False
-    max_registers: int = 0
 
     @property
     def threads(self) -> int:
@@ -50,7 +48,7 @@ class StreamPlan(GemmPlan):
 
     @property
     def blocks_per_sm(self) -> int:
-        return max(1, 65536 // (self.threads * (self.max_registers or self.registers)))
+        return max(1, min(65536 // self.registers, 1536) // max(self.threads, 64))
 
     def fits(self, gpu: Gpu) -> bool:
         return (
@@ -64,7 +62,7 @@ class StreamPlan(GemmPlan):
         # Blocks spread over all SMs, so a cap on those is one on blocks.
         room = sms if capped else tiles * self.split if is_regular(problem) else sms * self.blocks_per_sm * WAVES
         grid = max(1, min(tiles, room // self.split)) * self.split
-        return Launch(grid, 1, self.prefetch(gpu, grid))
+        return Launch(grid, 1, *self.handover(gpu, grid), 0)
 
 
 def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:

@@ -9,9 +9,10 @@ from typing import ClassVar
 from ..gpus import Gpu
 from ..problems import GemmProblem, ScaleFormat
 from .base import align, ceil_div
-from .gemm import GemmPlan, Launch, b_block_bytes, compiled_part, expected_work, is_contiguous, is_regular, k_blocks
+from .gemm import GemmPlan, Launch, b_block_bytes, compiled_part, expected_work, is_regular, k_blocks
 
-MAX_STAGES = 12
+MAX_STAGES = 16
+BAND = 32
 
 # Tile (M, N) to consumer warps (down, across).
 MMA_TILES = {
@@ -26,10 +27,10 @@ MMA_TILES = {
     (128, 128): (4, 2),
 }
 WGMMA_TILES = {
-    **{(64, n): (4, 1) for n in (16, 32, 48, 64, 96, 128)},
+    **{(64, n): (4, 1) for n in (32, 48, 64, 96, 128)},
     (64, 192): (4, 2),
     (64, 256): (4, 2),
-    **{(128, n): (8, 1) for n in (16, 32, 48, 64, 96, 128, 160, 176, 192)},
+    **{(128, n): (8, 1) for n in (32, 48, 64, 96, 128, 160, 176, 192)},
     **{(256, n): (8, 1) for n in (64, 96, 112, 128)},
 }
 
@@ -67,12 +68,23 @@ class TilePlan(GemmPlan):
     def registers(self) -> tuple[int, int] | None:
         """Of a producer and of a consumer thread, where an even share would leave consumers short."""
         if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
-            return (40, 232) if self.wgmma and self.block_m * self.block_n > 128 * 160 else (56, 224)
+            return (40, 232) if self.x & 32 else (56, 224)
         return None
 
     @property
     def scale_registers(self) -> int:
-        return 8 if self.registers == (40, 232) else 16
+        return 4 if self.x & 32 else 12 if self.registers else 16 if self.thread_registers < 128 else 32
+
+    @property
+    def thread_registers(self) -> int:
+        """The most that a consumer thread may have."""
+        return self.registers[1] if self.registers else min(255, 65536 // (self.threads * self.blocks_per_sm))
+
+    @property
+    def run(self) -> int:
+        """How many stages the wgmma core overlaps, which takes a second product's registers."""
+        has_room = self.block_m == 16 * self.warps_m and 3 * self.wgmma_n // 2 + 30 <= self.thread_registers
+        return (8 if self.x & 128 else 4) if has_room and self.stages >= 3 and self.gemm.sfa and not self.x & 64 else 1
 
     @property
     def smem_bytes(self) -> int:
@@ -96,12 +108,16 @@ class TilePlan(GemmPlan):
     def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
         clusters = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster)
         grid = self.cluster * (min(clusters, self.tiles(problem)) if is_regular(problem) else clusters)
-        # B is read once for each band, so a band is as tall as a share of L2 allows. In the contiguous layouts it
-        # gains nothing from crossing into the next expert.
-        band = gpu.l2_mb * 2**20 // 3 // (self.block_m * k_blocks(problem) * 128)
-        if is_contiguous(problem):
-            band = min(band, max(8, ceil_div(expected_work(problem)[1], self.block_m)))
-        return Launch(grid, max(2, min(band, 32)), self.prefetch(gpu, grid))
+        # B is read once for each band, so a band is as tall as a share of L2 allows. It gains nothing from crossing
+        # into the next expert.
+        band = max(2, min(gpu.l2_mb * 2**20 // 3 // (self.block_m * k_blocks(problem) * 128), BAND))
+        stack = ceil_div(expected_work(problem)[1], self.block_m)
+        height = self.block_m
+        if not is_regular(problem):
+            band = min(band, stack)
+        elif stack == 1 or self.tiles(problem) <= clusters:
+            height = min(align(ceil_div(problem.m, stack), 16), problem.m)
+        return Launch(grid, band, *self.handover(gpu, grid), height)
 
 
 def _hardware_scales(problem: GemmProblem, gpu: Gpu) -> tuple[bool, bool]:
@@ -132,7 +148,7 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
             or (split > 1 and (paired or staged or area > 128 * 128))
             or (paired and not wgmma)
             or (staged and (not can_stage or block_n // warps[1] % 64))
-            or (blocks_per_sm == 2 and (not wgmma or area > (64 * 64 if block_m == 64 else 128 * 32)))
+            or (blocks_per_sm == 2 and (not wgmma or area > (64 * 96 if block_m == 64 else 128 * 32)))
             or (problem.b_transposed and block_n % 64)
         ):
             continue
