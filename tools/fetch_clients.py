@@ -14,30 +14,15 @@ CLIENTS = ("vllm==0.35.0", "vllm==0.24.0", "vllm==0.11.2", "sglang==1.0.1")
 # Only Python files are used, so the wheels for any one machine will do.
 TAGS = ("--python-version=3.12", *(f"--platform=manylinux{tag}_x86_64" for tag in ("1", "_2_28", "_2_34")))
 # What the tested modules import and cannot do without. tests/clients/stand_ins.py plays the rest.
-DEPENDENCIES = [
-    "transformers==5.17.0",
-    "triton==3.9.0",
-    "pydantic",
-    "msgspec",
-    "pyzmq",
-    "cachetools",
-    "cbor2",
-    "pybase64",
-    "psutil",
-    "requests",
-    "pillow",
-    "einops",
-    "cloudpickle",
-    "py-cpuinfo",
-    "prometheus_client",
-    "aiohttp",
-    "uvloop",
-    "orjson",
-]
+DEPENDENCIES = (
+    "transformers==5.17.0 triton==3.9.0 pydantic msgspec pyzmq cachetools cbor2 pybase64 psutil requests pillow einops "
+    "cloudpickle py-cpuinfo prometheus_client aiohttp uvloop orjson"
+)
 
 
 def pip(*arguments: object) -> None:
-    subprocess.run([sys.executable, "-m", "pip", "--quiet", *map(str, arguments)], check=True)
+    # These wheels come to over a gigabyte, and are read once.
+    subprocess.run([sys.executable, "-m", "pip", "--quiet", "--no-cache-dir", *map(str, arguments)], check=True)
 
 
 def unpack_client(requirement: str, into: Path) -> None:
@@ -57,7 +42,7 @@ def main() -> None:
             if requirement in CLIENTS:
                 unpack_client(requirement, files)
             else:
-                pip("install", "--no-compile", "--target", files, *DEPENDENCIES)
+                pip("install", "--no-compile", "--target", files, *DEPENDENCIES.split())
             files.rename(target)
 
 
