@@ -7,7 +7,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sm12x_gemm
-from sm12x_gemm import testing
+from sm12x_gemm import runtime, testing
 from sm12x_gemm.testing import BF16, FORMATS
 
 N, K = 192, 256
@@ -17,11 +17,12 @@ ROWS = (5, 11)
 
 @pytest.fixture(params=["aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
 def compiled(request):
-    """compiled(function) compiles it once for the test, and the test fails if that made a second graph."""
+    """compiled(function) compiles it once for the test, which fails if a call needs a second graph."""
     torch._dynamo.reset()
     counter = CompileCounterWithBackend(request.param)
-    yield lambda function: torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
-    assert counter.frame_count == 1
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        yield lambda function: torch.compile(function, backend=counter, fullgraph=True, dynamic=True)
+    assert counter.frame_count
 
 
 CASES = {
@@ -77,11 +78,18 @@ def schedule(x, weight, scales):
     return sm12x_gemm.get_paged_mqa_logits_metadata((x[:, :1].abs() * 500).int(), 64, sm12x_gemm.get_num_sms())
 
 
+def casts(x, weight, scales):
+    values, rows = sm12x_gemm.per_token_cast_to_fp4(x.view(len(x), 256), True, 32)
+    blocks = sm12x_gemm.per_block_cast_to_fp8(weight.view(192, 256).float(), True)[1]
+    packed = sm12x_gemm.pack_ue8m0_to_int(sm12x_gemm.ceil_to_ue8m0(rows * blocks[0, 0]))
+    return values.int().sum(1) + packed[:, 0] + sm12x_gemm.get_tma_aligned_size(x.shape[0], 4)
+
+
 def linear(x, weight, scales):
     return sm12x_gemm.linear(x[None], weight, scales, weight[:, 0].float())
 
 
-@pytest.mark.parametrize("function", [layer, nn, layouts, schedule, linear], ids=lambda function: function.__name__)
+@pytest.mark.parametrize("function", [layer, nn, layouts, schedule, casts, linear], ids=lambda each: each.__name__)
 def test_same_bits_as_eager(function, compiled, device):
     graph, random = compiled(function), testing.Random(device, 0)
     weight, scales = sm12x_gemm.per_block_cast_to_fp8(random.normal((N, K)), False)
@@ -94,3 +102,13 @@ def test_eager_calls_skip_the_dispatcher(device, launches, monkeypatch):
     monkeypatch.setattr(torch.ops.sm12x_gemm, "run", None)
     testing.dense(5, N, K, device).run()
     assert len(launches) == 1
+
+
+@pytest.mark.parametrize("function", [schedule, pytest.param(layouts, marks=pytest.mark.gpu)])
+def test_as_the_first_call_of_a_process(function, compiled, device, monkeypatch):
+    """These need facts about the GPU while they are traced, and the driver cannot be traced."""
+    x, graph = testing.Random(device, 0).normal((5, K), torch.bfloat16), compiled(function)
+    expected, opened = function(x, None, None), runtime.runtime_for(device).device
+    monkeypatch.setattr(runtime, "runtimes", {})
+    monkeypatch.setattr(runtime, "Device", torch.compiler.disable(lambda index: opened))
+    assert testing.same_bits(graph(x, None, None), expected)

@@ -13,10 +13,10 @@ since_24 = pytest.mark.skipif(OLD, reason="came with later versions")
 N, K = 192, 256
 
 
-def product(weight, scales, device):
+def product(weight, scales, device, activations=as_quantised):
     """The relative error of vLLM's loading and GEMM, against the checkpoint's values."""
     x = torch.randn(5, K, generator=torch.Generator().manual_seed(1)).bfloat16().to(device)
-    exact = as_quantised(x) @ dequantised(weight, scales, (128, 128)).T
+    exact = activations(x) @ dequantised(weight, scales, (128, 128)).T
     e8m0 = gate.is_deep_gemm_e8m0_used()
     loaded = fp8_utils.deepgemm_post_process_fp8_weight_block(weight.clone(), scales.clone(), (128, 128), e8m0)
     d = x.new_empty((5, N))
@@ -32,10 +32,17 @@ def test_weights_stay_as_stored(serve, card, launches):
     assert relative < 4e-3 and len(launches) == 1
 
 
-def test_requantising_is_what_moves_the_result(serve, card):
-    device = serve(card, VLLM_USE_DEEP_GEMM_E8M0="1")
+@pytest.mark.parametrize(
+    ("requantise", "activations", "documented"),
+    [(True, as_quantised, 2.6e-2), (True, torch.Tensor.double, 3.7e-2), (False, torch.Tensor.double, 2.7e-2)],
+    ids=["requantised", "requantised, in all", "as stored, in all"],
+)
+def test_what_requantising_costs(serve, card, requantise, activations, documented, record_property):
+    device = serve(card, **{"VLLM_USE_DEEP_GEMM_E8M0": "1"} if requantise else {})
     with torch.compiler.set_stance("force_eager"):
-        assert 2e-2 < product(*checkpoint(N, K, device), device)[0] < 3.5e-2
+        relative = product(*checkpoint(N, K, device), device, activations)[0]
+    record_property("error", relative)
+    assert relative == pytest.approx(documented, rel=0.15)
 
 
 @since_24
