@@ -99,8 +99,8 @@ class Arguments:
             reach += (length - 1) * stride
 
     @cached_property
-    def runtime(self) -> runtime.Runtime:
-        """That of the one GPU that holds all the tensors."""
+    def device(self) -> torch.device:
+        """The one GPU that holds all the tensors."""
         devices = {name: tensor.device for name, tensor in self.tensors.items() if tensor is not None}
         first, device = next(iter(devices.items()))
         if device.type != "cuda" and device not in runtime.runtimes:
@@ -110,7 +110,11 @@ class Arguments:
         for name, other in devices.items():
             if other != device:
                 raise self.error(f"{name} is on {other}, but must be on {device} with {first}.")
-        return runtime.runtime_for(device)
+        return device
+
+    @property
+    def runtime(self) -> runtime.Runtime:
+        return runtime.runtime_for(self.device)
 
     def pairs_that_must_not_overlap(self) -> list[tuple[int, int, int, int, bool]]:
         """(output, other, below, above, may coincide): they overlap if below < output - other < above."""

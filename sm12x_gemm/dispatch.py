@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import manifest, plans, runtime, tuning
+from . import build, manifest, plans, runtime, tuning
 from .checks import Arguments
 from .environment import environment
 from .jit.driver import TensorMapShape
@@ -64,6 +64,9 @@ def operation(inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Callable[[Ca
 def choose(problem: Problem, held: runtime.Runtime) -> Any:
     manifest.record(problem)
     plan = plans.requested(problem, held.gpu) or tuning.tuned(problem, held.gpu) or plans.plan(problem, held.gpu)
+    if state.compile_only and plan not in held.functions and not environment().no_compile:
+        # The other sizes are about to follow, and side by side their kernels take little longer than one.
+        build.build_all(each.source(held.target) for each in (plan, *plans.all_plans(problem, held.gpu)))
     if environment().log:
         print(f"sm12x_gemm: {problem} runs as {plan}", file=sys.stderr)
     return plan
@@ -114,6 +117,10 @@ def _run(name: str, call: str, tensors: Sequence[Any], options: tuple[Any, ...],
         op = _operations[name]
         arguments = Arguments(call, dict(zip(op.inputs + op.outputs, tensors, strict=True)), op.outputs)
         job = op.prepare(arguments, hint, *options)
+        if state.compile_only:  # a warm-up over every M must not push the calls in use out of `prepared`
+            if job:
+                arguments.runtime.function(job.plan)
+            return
         bound = job and _Bound(arguments, job)
         if key is not None:
             runtime.remember(key, bound)

@@ -146,7 +146,7 @@ def gemm(
         invariant=form == "nn" or environment().batch_invariant,
     )
     plan: GemmPlan = choose(problem, held)
-    sms = usable_sms(held)
+    sms = usable_sms(arguments.device)
     launch = plan.launch(problem, held.gpu, sms, sms < held.sms)
     strides = (*byte_strides(a)[:2], *byte_strides(b)[:2], *c_strides, *d_strides, *scale_strides)
     maps = _tile_maps(plan, launch.height, a, b, d) if isinstance(plan, TilePlan) else []

@@ -83,7 +83,7 @@ def ragged(arguments: Arguments, hint: int, compressed: bool, clean: bool) -> Jo
         return None
 
     plan: LogitsPlan = choose(problem, held)
-    sms, blocks = usable_sms(held), ceil_div(rows, plan.queries)
+    sms, blocks = usable_sms(arguments.device), ceil_div(rows, plan.queries)
     # With few rows, blocks share a row's keys too. Each part pays for its start about as for two stages.
     stages = ceil_div(min(width, len(keys)), KEYS)
     parts = min(range(1, min(stages, sms) + 1), key=lambda n: ceil_div(blocks * n, sms) * (ceil_div(stages, n) + 2))
@@ -148,7 +148,7 @@ def paged(arguments: Arguments, hint: int, clean: bool) -> Job | None:
     pointers = ("weights", SFQ, "out", None, "context_lens", "block_table", "schedule_meta")
     sizes = (rows, width, min(width, table.shape[1] * page), problem.next_n, workers)
     fields = (*_row_strides(arguments), table.stride(0), *sizes, lengths.dim() == 2, False, clean)
-    grid = min(usable_sms(held), workers * ceil_div(problem.next_n, plan.queries))
+    grid = min(usable_sms(arguments.device), workers * ceil_div(problem.next_n, plan.queries))
     return Job(plan, grid, plan.arguments, pointers, fields, maps)
 
 

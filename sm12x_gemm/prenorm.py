@@ -38,7 +38,7 @@ def _prenorm(arguments: Arguments, splits: int, sliced: bool) -> Job | None:
         return None
 
     plan = choose(PrenormProblem(m, n, k, splits), held)
-    clusters, sms = ceil_div(m, plan.block_m) * splits, usable_sms(held)
+    clusters, sms = ceil_div(m, plan.block_m) * splits, usable_sms(arguments.device)
     if sms < held.sms:
         clusters = min(clusters, max(1, sms // plan.split))
     out_strides = (d.stride(0) * sliced, d.stride(-2), squares.stride(0) * sliced)

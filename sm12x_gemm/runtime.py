@@ -26,16 +26,19 @@ class Runtime:
         self.gpu = environment().emulate or self.card  # the one that plans are made for
         self.sms = min(self.gpu.sms, self.card.sms)
         self.tensor_map = lru_cache(maxsize=1024)(device.tensor_map)
-        self._functions: dict[Plan, Any] = {}
+        self.functions: dict[Plan, Any] = {}
 
     @cached_property
     def target(self) -> Target:
         return Target(self.card.arch, self.card.is_sm12x and probe.block_scaled_mma_works(self.device, self.card.arch))
 
+    def function(self, plan: Plan) -> Any:
+        if plan not in self.functions:
+            self.functions[plan] = self.device.load(plan.source(self.target), build.cubin, plan.smem_bytes)
+        return self.functions[plan]
+
     def launcher(self, plan: Plan, grid: int) -> Launcher:
-        if plan not in self._functions:
-            self._functions[plan] = self.device.load(plan.source(self.target), build.cubin, plan.smem_bytes)
-        return self.device.launcher(self._functions[plan], grid, plan.threads, plan.smem_bytes, plan.cluster)
+        return self.device.launcher(self.function(plan), grid, plan.threads, plan.smem_bytes, plan.cluster)
 
 
 def current_device() -> torch.device:
@@ -48,6 +51,16 @@ def runtime_for(device: torch.device) -> Runtime:
     if device not in runtimes:
         runtimes[device] = Runtime(Device(device.index))
     return runtimes[device]
+
+
+def facts(device: torch.device | None = None) -> tuple[int, bool]:
+    """The most SMs that kernels may use on a GPU, and whether its plans are SM12x's."""
+    held = runtime_for(device or current_device())
+    return min(held.sms, environment().num_sms or held.sms), held.gpu.is_sm12x
+
+
+# torch.compile cannot trace the driver. torch.compiler.assume_constant_result sets this, but imports all of Dynamo.
+facts._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def remember(key: Hashable, call: Any) -> Any:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from operator import index
 
+import torch
+
 from . import runtime
 from .environment import environment
 from .gpus import MAX_SMS
@@ -29,13 +31,14 @@ def _whole_number(call: str, value: int, allowed: range) -> int:
     return index(value)
 
 
-def usable_sms(held: runtime.Runtime) -> int:
-    return min(held.sms, state.num_sms or held.sms, environment().num_sms or held.sms)
+def usable_sms(device: torch.device | None = None) -> int:
+    most, _ = runtime.facts(device)
+    return min(most, state.num_sms or most)
 
 
 def get_num_sms() -> int:
     """How many SMs of the current GPU the kernels use."""
-    return usable_sms(runtime.runtime_for(runtime.current_device()))
+    return usable_sms()
 
 
 def set_num_sms(new_num_sms: int) -> None:

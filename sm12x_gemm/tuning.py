@@ -1,6 +1,6 @@
 """The plans that `sm12x-gemm tune` found faster than the planner's, and the file that holds them.
 
-The file only ever selects among `plans.candidates`: nothing in it reaches a kernel's source.
+The file only ever selects among `plans.possible`: nothing in it reaches a kernel's source.
 """
 
 import json
@@ -100,11 +100,17 @@ def _choices(problem: Problem, gpu: Gpu) -> list[Choice]:
     return by_subject.get((gpu.name, any_m(problem)), []) if by_subject else []
 
 
+@lru_cache(maxsize=1024)
+def _plan_like(fields: str, problem: GemmProblem, gpu: Gpu) -> Plan | None:
+    wanted = json.loads(fields)
+    alike = (plan for plan in plans.possible(problem, gpu) if plan.block_n == wanted.get("block_n"))
+    return next((plan for plan in alike if plan_to_json(plan) == wanted), None)
+
+
 def _offered(choice: Choice, gpu: Gpu) -> Plan | None:
     problem = choice.problem
-    for plan in plans.candidates(problem, gpu):
-        if plan_to_json(plan) == choice.plan:
-            return plan
+    if plan := _plan_like(json.dumps(choice.plan), problem, gpu):
+        return plan
     warnings.warn(
         f"{path()} holds a plan for {problem.n}x{problem.k} that this release does not offer, so the default is used. "
         "Run `sm12x-gemm tune` again.",

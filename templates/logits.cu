@@ -163,7 +163,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_logits(const __gr
         shared.key_barriers.init(1, CONSUMERS);
         shared.query_barriers.init(2, CONSUMERS);
     }
-    if (warp < CONSUMERS && !({{ plan.x }} & 1)) prefetch_indices(p, threadIdx.x);
+/*% if plan.page %*/
+    if (warp < CONSUMERS) prefetch_indices(p, threadIdx.x);
+/*% endif %*/
     sync_block();
     griddep_wait();
     griddep_launch_dependents();

@@ -5,11 +5,6 @@ DEVICE Range row_range(const Params& p, int row) {
     return {begin, p.compressed ? min(end, begin + p.width) : end};
 }
 
-DEVICE void prefetch_indices(const Params& p, int thread) {
-    if (const int row = blockIdx.x / p.parts * QUERIES; thread == 0 && row < p.rows)
-        prefetch_line(p.starts + row), prefetch_line(p.ends + row);
-}
-
 // Calls visit(item) for this block's share of the work. The whole warp calls it.
 template <class Visit> DEVICE void for_each_item(const Params& p, Visit visit) {
     for (int unit = blockIdx.x; unit < ceil_div(p.rows, QUERIES) * p.parts; unit += gridDim.x) {

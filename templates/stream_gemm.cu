@@ -118,7 +118,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
                 prefetch_l2(p.b + p.b_strides.offset(tile.group, row) + from, bytes);
     }
     griddep_wait();
-    if (p.lead >= end - begin) griddep_launch_dependents();
+    // The next kernel's blocks take what room is free when they start. Beside a long kernel that spreads them unevenly.
+    constexpr bool LONG = K_BLOCKS >= 6 * SPLIT * WARPS_K * STAGES;
+    if (!LONG) griddep_launch_dependents();
 
     for (int index = blockIdx.x / SPLIT;; index += gridDim.x / SPLIT) {
         const Tile tile = scheduler.find(p, index);
@@ -135,8 +137,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s)
                     if (const int block = first + s * WARPS_K; block < end) stages[s].multiply(acc, block);
-                if (first + STAGES * WARPS_K + p.lead >= end) griddep_launch_dependents();
             }
+            if (LONG) griddep_launch_dependents();
 
 #pragma unroll
             for (int i = 0; i < WEIGHT_TILES; ++i)

@@ -21,13 +21,13 @@ template <class Source, bool HARDWARE, int EXTENT, int SPAN_> struct alignas(16)
     static constexpr int EACH = Source::PER_BLOCK ? ceil_div(COUNT, SCALE_THREADS) : 0;
     using Entry = typename Choose<HARDWARE, typename Choose<Source::PER_BLOCK == 4, u32, u8>::Type, float>::Type;
 
-    Entry entries[IN_SOFTWARE ? IN_SOFTWARE : 1][COUNT];
+    Entry entries[(IN_SOFTWARE ? IN_SOFTWARE : 1) * COUNT];
 
     DEVICE void put(int entry, const Source& scales, int block) {
         if (entry >= COUNT) return;
-        if constexpr (HARDWARE) entries[0][entry] = scales.bytes(block);
+        if constexpr (HARDWARE) entries[entry] = scales.bytes(block);
 #pragma unroll
-        for (int j = 0; j < IN_SOFTWARE; ++j) entries[j][entry] = scales.value(block, j);
+        for (int j = 0; j < IN_SOFTWARE; ++j) entries[j * COUNT + entry] = scales.value(block, j);
     }
 };
 using StagedA = StagedScales<ScalesA, HARDWARE_A, BLOCK_M, BF16 ? BLOCK_M : 1>;
@@ -70,6 +70,9 @@ DEVICE int end_block() { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; 
 
 DEVICE void consume(const Params& p, Shared& shared, int warp) {
     Ring<STAGES> ring{shared.barriers};
+/*% if plan.x // 8 % 2 %*/
+    if (warp >= 4) asm volatile("bar.arrive 2, 256;" ::: "memory");
+/*% endif %*/
     while (true) {
         ring.wait_full();
         const Tile tile = shared.notes[ring.slot].tile;

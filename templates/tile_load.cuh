@@ -57,9 +57,9 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
                 tma_load(to.a, &p.a, ring.full(), block * 128, tile.row, a_group);
 /*% endif %*/
             }
-            if (block + 1 + p.gemm.lead >= end_block()) griddep_launch_dependents();
             sync_warp();
         }
+        griddep_launch_dependents();  // no sooner, or its prefetch would hold up these loads
     }
     ring.wait_empty();
     ring.publish();

@@ -1,36 +1,41 @@
 // The tile kernel's mma.sync core: adds up a tile's stages in a warp's sums, and releases them.
 
-// The four steps of a 16-row strip of A.
-DEVICE void load_a(u32 (&a)[4][4], const u8* strip) {
+// Addresses are a lane's own offset, XOR a step, plus a constant. Spelt otherwise, ptxas keeps a register for each.
+constexpr int STRIP_ROWS = 16 * WARPS_M;
+
+// The four steps of 16-row strip i of A, whose strip 0 starts at `row`.
+DEVICE void load_a(u32 (&a)[4][4], const u8* tile, int row, int i) {
+    const int own = FP4 ? swizzled<128>(row + quad(), in_quad() / 2) + in_quad() % 2 * 8
+                        : swizzled<128>(row + lane() % 16, lane() / 16);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
+        const u8* from = tile + (own ^ 32 * step) + i * STRIP_ROWS * 128;
         if constexpr (FP4) {
             // A lane gets eight neighbouring FP4 values, and needs the eight FP8 values that meet them.
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const int at = swizzled<128>(8 * half + quad(), 2 * step + in_quad() / 2) + in_quad() % 2 * 8;
-                const Words<2> run = *reinterpret_cast<const Words<2>*>(strip + at);
+                const Words<2> run = *reinterpret_cast<const Words<2>*>(from + half * 8 * 128);
                 a[step][half] = even_fp8(run.w[0], run.w[1]), a[step][2 + half] = odd_fp8(run.w[0], run.w[1]);
             }
         } else {
-            ldmatrix_x4(a[step], strip + swizzled<128>(lane() % 16, 2 * step + lane() / 16));
+            ldmatrix_x4(a[step], from);
         }
     }
 }
 
-// The four steps of the eight columns of B from `column`.
-DEVICE void load_b(u32 (&b)[4][2], const u8* tile, int column) {
+// The four steps of the eight columns of B from column + 8 j.
+DEVICE void load_b(u32 (&b)[4][2], const u8* tile, int column, int j) {
     u32 r[4];
     if constexpr (FP4) {
-        ldmatrix_x4(r, tile + column * 64 + swizzled<64>(lane() % 8, lane() / 8));
+        ldmatrix_x4(r, tile + swizzled<64>(column + lane() % 8, lane() / 8) + j * 8 * 64);
 #pragma unroll
         for (int step = 0; step < 4; ++step) b[step][0] = even_fp4(r[step]), b[step][1] = odd_fp4(r[step]);
     } else {
+        const int own = swizzled<128>(column + lane() % 8, lane() / 8), chunk = column / 8 + j;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            if constexpr (B_TRANSPOSED)
-                ldmatrix_x4_trans(r, tile + column / 64 * 64 * 128 + swizzled<128>(32 * half + lane(), column / 8 % 8));
-            else ldmatrix_x4(r, tile + column * 128 + swizzled<128>(lane() % 8, 4 * half + lane() / 8));
+            if constexpr (B_TRANSPOSED) ldmatrix_x4_trans(r, tile + swizzled<128>(chunk / 8 * 64 + lane(), chunk % 8) + half * 32 * 128);
+            else ldmatrix_x4(r, tile + (own ^ 64 * half) + j * 8 * 128);
 #pragma unroll
             for (int i = 0; i < 4; ++i) b[2 * half + i / 2][i % 2] = r[i];
         }
@@ -41,14 +46,17 @@ constexpr float SUM_GAIN = FP4 && !HARDWARE_A && !HARDWARE_B ? FP4_GAIN : 1;
 
 DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring) {
     constexpr int SCALES_A = StagedA::IN_SOFTWARE, SCALES_B = StagedB::IN_SOFTWARE, SPAN = StagedB::SPAN;
+    const auto* rows_scales = notes.a.entries + acc.row(0) + quad();
+    const auto* columns_scales = notes.b.entries + acc.column / SPAN + (SPAN > 1 ? 0 : HARDWARE_B ? quad() : 2 * in_quad());
+
     u32 a[TILES_M][4][4], a_bytes[TILES_M];
     float a_scales[TILES_M][4][2];
 #pragma unroll
     for (int i = 0; i < TILES_M; ++i) {
-        load_a(a[i], operands.a + acc.row(i) * 128);
-        a_bytes[i] = HARDWARE_A ? u32(notes.a.entries[0][acc.row(i) + quad() + lane() % 2 * 8]) : UNIT_SCALES;
+        load_a(a[i], operands.a, acc.row(0), i);
+        a_bytes[i] = HARDWARE_A ? u32(rows_scales[lane() % 2 * 8 + i * STRIP_ROWS]) : UNIT_SCALES;
 #pragma unroll
-        for (int e = 0; e < 2 * SCALES_A; ++e) a_scales[i][e / 2][e % 2] = notes.a.entries[e / 2][acc.row(i) + quad() + e % 2 * 8];
+        for (int e = 0; e < 2 * SCALES_A; ++e) a_scales[i][e / 2][e % 2] = rows_scales[e / 2 * BLOCK_M + i * STRIP_ROWS + e % 2 * 8];
     }
 
     u32 b_bytes = UNIT_SCALES;
@@ -56,17 +64,17 @@ DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Not
 #pragma unroll
     for (int j = 0; j < TILES_N; ++j) {
         u32 b[4][2];
-        load_b(b, operands.b, acc.column + 8 * j);
+        load_b(b, operands.b, acc.column, j);
         if (8 * j % SPAN == 0) {
-            const int entry = acc.column / SPAN + 8 * j / SPAN;
-            if constexpr (HARDWARE_B) b_bytes = notes.b.entries[0][entry + (SPAN == 1 ? quad() : 0)];
+            if constexpr (HARDWARE_B) b_bytes = columns_scales[8 * j / SPAN];
 #pragma unroll
             for (int s = 0; s < SCALES_B; ++s) {
+                const auto* entry = columns_scales + s * StagedB::COUNT + 8 * j / SPAN;
                 if constexpr (SPAN == 1) {
-                    const auto both = *reinterpret_cast<const Words<2>*>(&notes.b.entries[s][entry + 2 * in_quad()]);
+                    const auto both = *reinterpret_cast<const Words<2>*>(entry);
                     b_scales[s][0] = as_float(both.w[0]), b_scales[s][1] = as_float(both.w[1]);
                 } else {
-                    b_scales[s][0] = b_scales[s][1] = notes.b.entries[s][entry];
+                    b_scales[s][0] = b_scales[s][1] = *entry;
                 }
             }
         }

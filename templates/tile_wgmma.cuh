@@ -2,6 +2,7 @@
 /*% include "hopper.cuh" %*/
 
 constexpr float SUM_GAIN = 1;
+constexpr int X = {{ plan.x }};
 constexpr int RUN = {{ plan.run }};  // stages whose MMAs overlap the scaling of the one before
 
 // Only wgmma read what TMA wrote, and it has finished, so this needs no fence.
@@ -38,13 +39,15 @@ struct Product {
     DEVICE void start(Accumulator& acc, int strip, const Descriptors& from, const Shared& shared, const Ring<STAGES>& ring) {
         empty = ring.empty();
         if constexpr (BF16) return from.start(acc.sums[strip], ring.slot, strip, true);
-        from.start(sums, ring.slot, strip, false);
+        if (!(X & 4)) from.start(sums, ring.slot, strip, false);
+        if (X & 2) sync_warp();
         const Notes& notes = shared.notes[ring.slot];
-        columns = &notes.b.entries[0][acc.column / SPAN];
+        columns = notes.b.entries + acc.column / SPAN;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) a_scales[half] = notes.a.entries[0][acc.row(strip) + 8 * half + quad()];
+        for (int half = 0; half < 2; ++half) a_scales[half] = (notes.a.entries + acc.row(0) + quad())[strip * 16 * WARPS_M + 8 * half];
 #pragma unroll
         for (int s = 0; SPAN > 1 && s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
+        if (X & 4) sync_warp(), from.start(sums, ring.slot, strip, false);
     }
 
     // PENDING products were started after this one.
@@ -86,7 +89,9 @@ template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared
 #pragma unroll
         for (int i = 0; i < STRIPS; ++i) {
             Product product;
+            if (X & 8) sync_named(2 + acc.warp_m / 4, 256);
             product.start(acc, i, from, shared, ring);
+            if (X & 8) asm volatile("bar.arrive %0, 256;" :: "r"(3 - acc.warp_m / 4) : "memory");
             product.finish<0>(acc.sums[i], i == STRIPS - 1);
         }
     }

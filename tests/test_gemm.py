@@ -1,11 +1,14 @@
 """The dense GEMMs."""
 
+import random
+
 import pytest
 import torch
 from calls import ROWS, K, N, far, formats, on_gpu, padded, shifted, twin, unguarded, with_part
 
 import sm12x_gemm
 from sm12x_gemm import plans, reference, runtime, testing
+from sm12x_gemm.gpus import GPUS
 from sm12x_gemm.problems import GemmProblem
 from sm12x_gemm.testing import BF16, FORMATS, Guarded, Random, same_bits
 from sm12x_gemm.testing.checker import is_poison
@@ -15,7 +18,8 @@ pytest_plugins = "call_fixtures"
 
 @formats("float32", "packed", "packed-float32", "float32-rows", "float32-32x32", "mxfp8", "mxfp4", "bf16")
 def test_formats_in_every_layout(device, verify, kernel, setenv, name):
-    setenv(TILE="128x128" if kernel == "tile" else None)
+    if kernel == "tile":  # the largest that SM12x has room for
+        setenv(TILE="128x96" if name in ("float32-rows", "float32-32x32", "mxfp8") else "128x128")
     for layout, m in (("mn", ROWS[kernel]), ("row", 5), ("strided", 11)):
         verify(testing.dense(m, N, K, device, FORMATS[name], layout=layout))
 
@@ -128,6 +132,7 @@ def test_one_block_walks_many_tiles(device, verify, kernel, setenv, sms):
         {"TILE": "128x128", "STAGES": 2},
         {"TILE": "64x64", "STAGES": 3},
         {"TILE": "64x128", "SPLIT": 2},
+        {"TILE": "128x48", "SPLIT": 3},
         on_gpu({"TILE": "128x64", "SPLIT": 4}),
     ],
     ids=str,
@@ -135,6 +140,34 @@ def test_one_block_walks_many_tiles(device, verify, kernel, setenv, sms):
 def test_tile_shapes_rings_and_cluster_splits(device, verify, setenv, forced):
     setenv(KERNEL="tile", NUM_SMS=4, **{"SPLIT": 1} | forced)
     assert verify(testing.dense(330, N, K, device)).split == forced.get("SPLIT", 1)
+
+
+def test_output_through_tma(play, verify):
+    """SM12x has no room for it."""
+    device, gpu = play("b200"), GPUS["b200"]
+    for case, problem in (
+        (testing.dense(150, N, K, device), GemmProblem(150, N, K)),
+        (testing.masked([40, 0, 129], 144, N, K, device), GemmProblem(1, N, K, grouping="masked", groups=3)),
+    ):
+        with plans.forced(next(plan for plan in plans.possible(problem, gpu) if getattr(plan, "staged", False))):
+            assert verify(case).staged
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("share", range(8))
+@pytest.mark.parametrize("name", ["float32", "mxfp4"])
+def test_every_tile_and_option(device, verify, name, share):
+    """A seeded sample that has every tile, with each option that it takes, whether or not the planner likes it."""
+    formats = FORMATS[name]
+    problem = GemmProblem(150, 520, 2208, formats.sfa, formats.sfb, formats.b_type)
+    possible = plans.possible(problem, runtime.runtime_for(device).gpu)
+    kinds = {
+        (plan.block_m, plan.block_n, plan.cluster > 1, getattr(plan, "staged", None)): plan
+        for plan in random.Random(0).sample(possible, len(possible))
+    }
+    for plan in list(kinds.values())[share::8]:
+        with plans.forced(plan):
+            verify(testing.dense(150, 520, 2208, device, formats))
 
 
 @pytest.mark.gpu

@@ -153,10 +153,10 @@ def instructions_per_mma(plan):
 FINEST = ScaleFormat("f32", 1, 32)
 MAIN_LOOPS = {
     4: [gemm(4096, name) for name in ("float32", "packed", "packed-float32")],
-    8: [gemm(4096, name) for name in ("float32-rows", "float32-32x32", "mxfp8", "mxfp4", "float32-fp4", "bf16")],
-    # The one exception. With a float32 scale for each row and 32 elements on both sides, each of an MMA's four
-    # results needs a multiply and an FMA: 8 instructions by arithmetic alone, on top of the usual 4.
-    12: [replace(gemm(4096), sfa=FINEST, sfb=FINEST)],
+    8: [gemm(4096, name) for name in ("float32-rows", "float32-32x32", "mxfp8", "mxfp4", "bf16")],
+    # The exceptions: weights with a float32 scale for each row and 32 elements. Each of an MMA's four results then
+    # needs its own FMA, and either a multiply or FP4 unpacking, which makes 8 by arithmetic alone.
+    12: [gemm(4096, "float32-fp4"), replace(gemm(4096), sfa=FINEST, sfb=FINEST)],
 }
 
 

@@ -100,7 +100,7 @@ def test_compile_mode_builds_and_does_not_launch(device, settings, verify, launc
     case.run(), case.run()
     assert not launches
     assert is_poison(case.d).all()
-    built = set(runtime.runtime_for(device)._functions)
+    built = set(runtime.runtime_for(device).functions)
     settings.set_compile_mode(0)
     assert verify(case) in built
 

@@ -7,7 +7,7 @@ from ..environment import environment
 from ..gpus import Gpu
 from ..problems import GemmProblem, LogitsProblem, PrenormProblem, Problem, QuantiseProblem
 from .base import Plan
-from .choice import gemm_candidates, gemm_plan, gemm_plans
+from .choice import GemmPlan, every_plan, gemm_candidates, gemm_plan, gemm_plans, shape_of
 from .logits import SchedulePlan, logits_plan
 from .overrides import overridden
 from .prenorm import prenorm_plan, prenorm_plans
@@ -38,6 +38,12 @@ def all_plans(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
 def candidates(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
     """The plans that are worth timing, the default among them."""
     return gemm_candidates(problem, gpu) if isinstance(problem, GemmProblem) else all_plans(problem, gpu)
+
+
+def possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
+    """Every plan that can run the problem."""
+    shape = shape_of(problem)
+    return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False))
 
 
 def requested(problem: Problem, gpu: Gpu) -> Plan | None:

@@ -5,20 +5,17 @@ from functools import lru_cache
 
 from ..gpus import Gpu
 from ..problems import GemmProblem
-from .gemm import GemmPlan, expected_work, is_contiguous
-from .stream import StreamPlan, stream_candidates, stream_cost
-from .tile import TilePlan, tile_candidates, tile_cost
+from .costs import cost
+from .gemm import expected_work, is_contiguous
+from .stream import StreamPlan, stream_candidates
+from .tile import TilePlan, tile_candidates, uses_wgmma
 
-# A menu has the best plan for each of these row counts.
-STREAM_ROWS = (8, 16)
-TILE_ROWS = (32, 64, 128, 256, 1024, 4096)
+GemmPlan = StreamPlan | TilePlan
 
-
-def cost(plan: GemmPlan, problem: GemmProblem, gpu: Gpu) -> float:
-    if isinstance(plan, StreamPlan):
-        return stream_cost(plan, problem, gpu)
-    assert isinstance(plan, TilePlan)
-    return tile_cost(plan, problem, gpu)
+MAX_KERNELS = 8  # for one weight shape and scale layout
+# Row counts, and how much they matter: most steps decode a few dozen rows, and the rest are full prefill chunks.
+TRAFFIC = {16: 3, 32: 3, 64: 3, 96: 1, 128: 4, 192: 1, 256: 1, 384: 1, 512: 1, 768: 1, 1024: 1, 2048: 1, 4096: 4}
+WORTH_A_KERNEL = 0.99
 
 
 def can_stream(problem: GemmProblem) -> bool:
@@ -26,8 +23,13 @@ def can_stream(problem: GemmProblem) -> bool:
     return not problem.b_transposed and not problem.invariant
 
 
-def streams(problem: GemmProblem) -> bool:
-    return problem.k == 0 or (can_stream(problem) and expected_work(problem)[1] <= STREAM_ROWS[-1])
+def stream_rows(problem: GemmProblem, gpu: Gpu) -> tuple[int, ...]:
+    """The heights of its stream kernels. Hopper emulates their FP8 MMA, so there wgmma takes over sooner."""
+    return () if not can_stream(problem) else (8,) if uses_wgmma(problem, gpu) else (8, 16)
+
+
+def streams(problem: GemmProblem, gpu: Gpu) -> bool:
+    return problem.k == 0 or expected_work(problem)[1] <= max(stream_rows(problem, gpu), default=0)
 
 
 @lru_cache(maxsize=256)
@@ -39,20 +41,42 @@ def shape_of(problem: GemmProblem) -> GemmProblem:
     return replace(problem, m=0, alignment=128)
 
 
+def _cover(costs: list[list[float]], room: int) -> list[int]:
+    """Which few of the plans, given their costs at each of TRAFFIC's row counts, lose least against all of them."""
+    best = [min(column) for column in zip(*costs, strict=True)]
+    # The power makes one large loss count for more than several small ones, which keeps cliffs out.
+    losses = [[w * (c / b) ** 3 for w, c, b in zip(TRAFFIC.values(), row, best, strict=True)] for row in costs]
+    chosen = sorted({min(range(len(costs)), key=lambda i: costs[i][at]) for at in range(len(best))})
+
+    def loss(some: list[int]) -> float:
+        return sum(map(min, zip(*[losses[i] for i in some], strict=True)))
+
+    while len(chosen) > 1:
+        fewer = min(([i for i in chosen if i != dropped] for dropped in chosen), key=loss)
+        if len(chosen) <= room and loss(chosen) < WORTH_A_KERNEL * loss(fewer):
+            break
+        chosen = fewer
+    return chosen
+
+
 @lru_cache(maxsize=1024)
 def menu(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPlan, ...]:
-    if stream and is_contiguous(shape):
+    plans, heights = every_plan(shape, gpu, stream), stream_rows(shape, gpu)
+    # Seen from here, a contiguous layout is a batch of equal groups.
+    seen = replace(shape, grouping="batched") if is_contiguous(shape) else shape
+    if not stream:
+        typical = [replace(seen, m=rows) for rows in TRAFFIC]
+        costs = [[cost(plan, problem, gpu) for problem in typical] for plan in plans]
+        return tuple(plans[i] for i in _cover(costs, MAX_KERNELS - len(heights)))
+    if is_contiguous(shape):
         typical = [replace(shape, m=8 * shape.alignment, groups=max(shape.groups, 16))]
     else:
-        # Seen from here, a contiguous layout is a masked one with the same rows.
-        grouping = "masked" if is_contiguous(shape) else shape.grouping
-        typical = [replace(shape, m=rows, grouping=grouping) for rows in (STREAM_ROWS if stream else TILE_ROWS)]
-    plans = every_plan(shape, gpu, stream)
+        typical = [replace(shape, m=rows * 3 // 4) for rows in heights or (8,)]
     return tuple(dict.fromkeys(min(plans, key=lambda plan: cost(plan, problem, gpu)) for problem in typical))
 
 
 def gemm_plan(problem: GemmProblem, gpu: Gpu) -> GemmPlan:
-    return min(menu(shape_of(problem), gpu, streams(problem)), key=lambda plan: cost(plan, problem, gpu))
+    return min(menu(shape_of(problem), gpu, streams(problem, gpu)), key=lambda plan: cost(plan, problem, gpu))
 
 
 def gemm_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
@@ -64,8 +88,8 @@ def gemm_candidates(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     """The default, and the likeliest rivals from each kernel."""
     plans = [gemm_plan(problem, gpu)]
     rows = expected_work(problem)[1]
-    for stream, count, suits in ((True, 8, can_stream(problem) and rows <= 32), (False, 8, problem.k > 0)):
+    for stream, suits in ((True, can_stream(problem) and rows <= 16), (False, problem.k > 0)):
         if suits:
             rivals = every_plan(shape_of(problem), gpu, stream)
-            plans += sorted(rivals, key=lambda plan: cost(plan, problem, gpu))[:count]
+            plans += sorted(rivals, key=lambda plan: cost(plan, problem, gpu))[:8]
     return tuple(dict.fromkeys(plans))

@@ -8,12 +8,6 @@ from ..gpus import Gpu
 from ..problems import GemmProblem
 from .base import Plan, ceil_div
 
-MAX_SPLIT = 8  # the largest cluster that every GPU has
-
-# Asked of L2 before the dependency wait: what memory delivers while one kernel drains and the next starts.
-PREFETCH_US = 1.5
-LEAD_US = 1e5
-
 
 class Launch(NamedTuple):
     """The launch arguments that tune a kernel; gemm.cuh describes all but the first."""
@@ -21,7 +15,6 @@ class Launch(NamedTuple):
     grid: int
     band: int
     prefetch: int
-    lead: int
     height: int
 
 
@@ -48,9 +41,11 @@ def is_regular(problem: GemmProblem) -> bool:
 
 
 def expected_work(problem: GemmProblem) -> tuple[int, int]:
-    """How many groups are likely to have rows, and how many rows each."""
-    if not is_contiguous(problem):
+    """How many groups are likely to have rows, and how many rows to allow for in each."""
+    if is_regular(problem):
         return problem.groups, max(1, problem.m)
+    if problem.grouping == "masked":
+        return problem.groups, max(1, problem.m + problem.m // 4)  # m is their mean
     blocks = ceil_div(problem.m, problem.alignment)
     if blocks < problem.groups and problem.groups >= 16:
         # Some experts are certainly idle, which routing only allows when the others have a row or two.
@@ -61,7 +56,7 @@ def expected_work(problem: GemmProblem) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class GemmPlan(Plan):
-    arguments: ClassVar[struct.Struct] = struct.Struct("7Q 8q q2I q2I 7i 4x")  # Gemm in gemm.cuh
+    arguments: ClassVar[struct.Struct] = struct.Struct("7Q 8q q2I q2I 6i")  # Gemm in gemm.cuh
 
     gemm: GemmProblem  # its compiled part
     block_m: int
@@ -74,11 +69,14 @@ class GemmPlan(Plan):
     def folder(self) -> str:
         return f"{self.gemm.sfa}-{self.gemm.sfb}" if self.gemm.sfa else "unscaled"
 
+    def tiles(self, problem: GemmProblem) -> int:
+        """How many clusters' worth of work there is likely to be."""
+        raise NotImplementedError
+
     def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
         """`capped` says that `sms` is the caller's limit, and not all that the card has."""
         raise NotImplementedError
 
-    def handover(self, gpu: Gpu, blocks: int) -> tuple[int, int]:
-        """Launch.prefetch and Launch.lead."""
-        blocks_per_us = gpu.read_gb_s * 1e3 / (blocks * self.block_n * b_block_bytes(self.gemm))
-        return round(PREFETCH_US * blocks_per_us), round(LEAD_US * blocks_per_us)
+    def prefetch(self, gpu: Gpu, blocks: int, microseconds: float) -> int:
+        """The K blocks that memory delivers in the gap between two kernels. More would delay the one still running."""
+        return round(gpu.read_gb_s * 1e3 * microseconds / (blocks * self.block_n * b_block_bytes(self.gemm)))

@@ -10,7 +10,7 @@ from .base import Plan, align
 
 KEYS = 256  # in a stage, and in a split of the schedule
 MAX_COLUMNS = 128  # heads of all the query rows that a block works on at once
-MAX_STAGES = 4
+MAX_STAGES = {"e4m3": 3, "e2m1": 4}  # more keys in flight are no faster
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,6 @@ class LogitsPlan(Plan):
     queries: int
     stages: int
     wgmma: bool
-    x: int = 0
 
     @property
     def threads(self) -> int:
@@ -74,9 +73,8 @@ class SchedulePlan(Plan):
 def logits_plan(problem: LogitsProblem, gpu: Gpu) -> LogitsPlan:
     queries = min(4, MAX_COLUMNS // problem.heads, problem.next_n if problem.page else 4)
     wgmma = gpu.is_hopper and problem.type == "e4m3"
-    plan = LogitsPlan(
-        problem.heads, problem.head_dim, problem.type, problem.out_type, problem.page, queries, MAX_STAGES, wgmma
-    )
+    heads, stages = problem.heads, MAX_STAGES[problem.type]
+    plan = LogitsPlan(heads, problem.head_dim, problem.type, problem.out_type, problem.page, queries, stages, wgmma)
     while plan.smem_bytes > gpu.smem_bytes:
         plan = replace(plan, stages=plan.stages - 1)
     return plan

@@ -5,15 +5,15 @@ from dataclasses import replace
 from ..environment import PREFIX, Environment
 from ..gpus import Gpu
 from ..problems import GemmProblem
-from .choice import can_stream, cost, every_plan, shape_of, streams
-from .gemm import GemmPlan
+from .choice import GemmPlan, can_stream, every_plan, shape_of, streams
+from .costs import cost
 
 
 def overridden(problem: GemmProblem, gpu: Gpu, wanted: Environment) -> GemmPlan | None:
     """The best plan that has all that the variables ask for, or None if they ask for nothing."""
     if not (wanted.kernel or wanted.tile or wanted.stages or wanted.split) or problem.k == 0:
         return None
-    stream = streams(problem) if wanted.kernel is None else wanted.kernel == "stream"
+    stream = streams(problem, gpu) if wanted.kernel is None else wanted.kernel == "stream"
     kernel = "stream" if stream else "tile"
 
     def refusal(name: str, value: object, allowed: str) -> ValueError:

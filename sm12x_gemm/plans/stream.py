@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import ClassVar
 
@@ -10,8 +11,7 @@ from ..problems import GemmProblem
 from .base import ceil_div
 from .gemm import GemmPlan, Launch, compiled_part, expected_work, is_regular, k_blocks
 
-HEIGHTS = (8, 16, 32)
-WAVES = 2
+PREFETCH_US = 1.5
 
 
 @dataclass(frozen=True)
@@ -46,9 +46,9 @@ class StreamPlan(GemmPlan):
                 pointers += count
         return self.stages * stage + 2 * pointers + 2 * weights * tokens + (40 if is_regular(self.gemm) else 48)
 
-    @property
+    @cached_property
     def blocks_per_sm(self) -> int:
-        return max(1, min(65536 // self.registers, 1536) // max(self.threads, 64))
+        return max(1, min(65536 // self.registers, 1536) // self.threads)
 
     def fits(self, gpu: Gpu) -> bool:
         return (
@@ -57,35 +57,32 @@ class StreamPlan(GemmPlan):
             and not self.gemm.b_transposed
         )
 
+    def tiles(self, problem: GemmProblem) -> int:
+        return ceil_div(problem.n, self.block_n) * expected_work(problem)[0]
+
     def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
-        tiles = ceil_div(problem.n, self.block_n) * expected_work(problem)[0]
-        # Blocks spread over all SMs, so a cap on those is one on blocks.
-        room = sms if capped else tiles * self.split if is_regular(problem) else sms * self.blocks_per_sm * WAVES
+        tiles = self.tiles(problem)
+        # Blocks spread over all SMs, so a cap on those is one on blocks. Where many tiles may be empty, blocks take
+        # several each, but two waves of them even out better than one.
+        room = sms if capped else tiles * self.split if is_regular(problem) else 2 * sms * self.blocks_per_sm
         grid = max(1, min(tiles, room // self.split)) * self.split
-        return Launch(grid, 1, *self.handover(gpu, grid), 0)
+        return Launch(grid, 1, self.prefetch(gpu, grid, PREFETCH_US), 0)
 
 
 def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
     """Every plan that can run the problem and gives each warp some of K."""
     gemm, blocks = compiled_part(problem), max(1, k_blocks(problem))
     for block_m, warp_n, warps_n, warps_k, split, stages in product(
-        HEIGHTS, (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 4, 8), (1, 2, 3, 4)
+        (8, 16), (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 8), (1, 2, 3, 4)
     ):
-        if warps_n * warps_k <= 16 and stages <= ceil_div(blocks, warps_k * split) and warps_k * split <= blocks:
+        if (
+            4 <= warps_n * warps_k <= 16
+            and warps_k * split <= blocks
+            and stages <= ceil_div(blocks, warps_k * split)
+            # More in flight than this costs occupancy, and gains nothing.
+            and stages * (warp_n + block_m) <= 128
+            and (stages == 1 or warps_n * warps_k < 16)
+        ):
             plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
             if plan.fits(gpu):
                 yield plan
-
-
-def stream_cost(plan: StreamPlan, problem: GemmProblem, gpu: Gpu) -> float:
-    groups, rows = expected_work(problem)
-    warps = groups * ceil_div(problem.n, plan.block_n) * plan.split * plan.threads // 32
-    return (
-        100 * abs(plan.block_m - min((h for h in HEIGHTS if h >= rows), default=32))
-        + 20 * max(0, 1 - warps / (12 * gpu.sms))
-        + abs(plan.block_n - 32) / 8
-        + abs(plan.stages - 2)
-        + plan.warps_n
-        + 2 * plan.split
-        + abs(plan.warps_k - 4) / 4
-    )

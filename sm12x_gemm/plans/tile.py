@@ -1,7 +1,9 @@
 """Plans of the tile kernel."""
 
+from bisect import bisect
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import product
 from math import gcd
 from typing import ClassVar
@@ -11,27 +13,25 @@ from ..problems import GemmProblem, ScaleFormat
 from .base import align, ceil_div
 from .gemm import GemmPlan, Launch, b_block_bytes, compiled_part, expected_work, is_regular, k_blocks
 
-MAX_STAGES = 16
-BAND = 32
+MIN_STAGES, MAX_STAGES = 3, 16  # with two, one load must take less time than one multiply
+MAX_BAND = 32
+PREFETCH_US = 1.0
 
 # Tile (M, N) to consumer warps (down, across).
 MMA_TILES = {
     (16, 64): (1, 4),
     (16, 128): (1, 8),
-    (32, 64): (2, 4),
-    (32, 128): (2, 4),
-    (64, 64): (2, 4),
-    (64, 128): (2, 4),
-    (128, 64): (4, 2),
-    (128, 96): (4, 2),
-    (128, 128): (4, 2),
+    **{(32, n): (2, 2) for n in (48, 80, 112)},
+    **{(32, n): (2, 4) for n in (32, 64, 96, 128)},
+    **{(64, n): (4, 2) for n in (32, 48, 80, 112)},
+    **{(64, n): (2, 4) for n in (64, 96, 128)},
+    **{(128, n): (4, 2) for n in (32, 48, 64, 80, 96, 112, 128)},
 }
 WGMMA_TILES = {
     **{(64, n): (4, 1) for n in (32, 48, 64, 96, 128)},
-    (64, 192): (4, 2),
-    (64, 256): (4, 2),
-    **{(128, n): (8, 1) for n in (32, 48, 64, 96, 128, 160, 176, 192)},
-    **{(256, n): (8, 1) for n in (64, 96, 112, 128)},
+    **{(64, n): (4, 2) for n in (192, 256)},
+    **{(128, n): (8, 1) for n in (32, 48, 64, 96, 128, 160, 192)},
+    (256, 128): (8, 1),
 }
 
 
@@ -80,7 +80,7 @@ class TilePlan(GemmPlan):
         """The most that a consumer thread may have."""
         return self.registers[1] if self.registers else min(255, 65536 // (self.threads * self.blocks_per_sm))
 
-    @property
+    @cached_property
     def run(self) -> int:
         """How many stages the wgmma core overlaps, which takes a second product's registers."""
         has_room = self.block_m == 16 * self.warps_m and 3 * self.wgmma_n // 2 + 30 <= self.thread_registers
@@ -101,23 +101,26 @@ class TilePlan(GemmPlan):
         return (self.smem_bytes + 1024) * self.blocks_per_sm <= gpu.smem_bytes + 1024
 
     def tiles(self, problem: GemmProblem) -> int:
-        """How many clusters' worth of work there is likely to be."""
         groups, rows = expected_work(problem)
         return groups * ceil_div(rows, self.block_m) * ceil_div(problem.n, self.block_n * (1 + self.paired))
 
+    def height(self, rows: int, one_wave: bool) -> int:
+        """The rows of each tile. Tiles that all run at once share them evenly; TMA stores whole strips of 16."""
+        stack = ceil_div(rows, self.block_m)
+        if stack > 1 and not one_wave:
+            return self.block_m
+        return min(align(ceil_div(rows, stack), 16 if self.staged else 1), rows)
+
     def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
-        clusters = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster)
-        grid = self.cluster * (min(clusters, self.tiles(problem)) if is_regular(problem) else clusters)
-        # B is read once for each band, so a band is as tall as a share of L2 allows. It gains nothing from crossing
-        # into the next expert.
-        band = max(2, min(gpu.l2_mb * 2**20 // 3 // (self.block_m * k_blocks(problem) * 128), BAND))
-        stack = ceil_div(expected_work(problem)[1], self.block_m)
-        height = self.block_m
+        clusters, tiles = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster), self.tiles(problem)
+        # B is read once for each band, so a band is as tall as a share of L2 allows.
+        band = max(2, min(gpu.l2_mb * 2**20 // 3 // (self.block_m * k_blocks(problem) * 128), MAX_BAND))
         if not is_regular(problem):
-            band = min(band, stack)
-        elif stack == 1 or self.tiles(problem) <= clusters:
-            height = min(align(ceil_div(problem.m, stack), 16), problem.m)
-        return Launch(grid, band, *self.handover(gpu, grid), height)
+            # A band that crossed into the next expert would keep the rows of several in L2, to no gain.
+            band = min(band, ceil_div(expected_work(problem)[1], self.block_m))
+            return Launch(clusters * self.cluster, band, 0, self.block_m)
+        grid = min(clusters, tiles) * self.cluster
+        return Launch(grid, band, self.prefetch(gpu, grid, PREFETCH_US), self.height(problem.m, tiles <= clusters))
 
 
 def _hardware_scales(problem: GemmProblem, gpu: Gpu) -> tuple[bool, bool]:
@@ -134,10 +137,17 @@ def uses_wgmma(problem: GemmProblem, gpu: Gpu) -> bool:
     return gpu.is_hopper and coarse and problem.b_type != "e2m1" and not problem.b_transposed
 
 
+def _deepest(plan: TilePlan, gpu: Gpu) -> TilePlan:
+    depths = range(plan.stages, MAX_STAGES + 1)
+    return replace(plan, stages=depths[bisect(depths, False, key=lambda n: not replace(plan, stages=n).fits(gpu)) - 1])
+
+
 def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
     """Every plan that can run the problem, each with as many stages as fit."""
     gemm, wgmma, hardware = compiled_part(problem), uses_wgmma(problem, gpu), _hardware_scales(problem, gpu)
-    splits = (1, 2, 3, 4, 6, 8) if not problem.invariant else (1,)
+    # A float32 scale for each 32 elements takes registers for the product of each MMA.
+    fine = any(s and s.depth == 32 and not by_mma for s, by_mma in zip((gemm.sfa, gemm.sfb), hardware, strict=True))
+    splits = (1, 2, 3, 4, 5, 6, 8) if not problem.invariant else (1,)
     can_stage = problem.aligned and problem.out_type != "f32" and not problem.accumulate
     for ((block_m, block_n), warps), split, paired, staged, blocks_per_sm in product(
         (WGMMA_TILES if wgmma else MMA_TILES).items(), splits, (False, True), (False, True), (1, 2)
@@ -146,27 +156,15 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
         if (
             split > k_blocks(problem)
             or (split > 1 and (paired or staged or area > 128 * 128))
-            or (paired and not wgmma)
+            or (paired and not (wgmma and area >= 64 * 128))
+            or (fine and area > 128 * 96)
             or (staged and (not can_stage or block_n // warps[1] % 64))
             or (blocks_per_sm == 2 and (not wgmma or area > (64 * 96 if block_m == 64 else 128 * 32)))
             or (problem.b_transposed and block_n % 64)
         ):
             continue
-        plan = TilePlan(gemm, block_m, block_n, split, 2, *warps, wgmma, hardware, paired, staged, blocks_per_sm)
+        plan = TilePlan(
+            gemm, block_m, block_n, split, MIN_STAGES, *warps, wgmma, hardware, paired, staged, blocks_per_sm
+        )
         if plan.fits(gpu):
-            while plan.stages < MAX_STAGES and (deeper := replace(plan, stages=plan.stages + 1)).fits(gpu):
-                plan = deeper
-            yield plan
-
-
-def tile_cost(plan: TilePlan, problem: GemmProblem, gpu: Gpu) -> float:
-    groups, rows = expected_work(problem)
-    blocks, width = k_blocks(problem), b_block_bytes(problem)
-    waves = ceil_div(plan.tiles(problem), max(1, gpu.sms // plan.cluster))
-    compute = 2 * plan.block_m * plan.block_n * 128 / (gpu.fp8_tflops * 1e6 / gpu.sms)
-    loads = (min(rows, plan.block_m) * 128 / (1 + plan.paired) + plan.block_n * width) / 45e3
-    step = max(compute, loads, 0.15) * (1.1 if plan.stages < 3 else 1)
-    tile = ceil_div(blocks, plan.split) * step + (plan.split > 1) * 1.5
-    tile += plan.block_m * plan.block_n / (1e5 if plan.staged else 3e4)
-    floor = groups * problem.n * blocks * width / (gpu.read_gb_s * 1e3)
-    return (floor**4 + (waves * tile) ** 4) ** 0.25 * (1 + 0.01 * plan.blocks_per_sm + 0.01 * plan.cluster)
+            yield _deepest(plan, gpu)
