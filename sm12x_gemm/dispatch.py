@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import build, manifest, plans, runtime, tuning
+from . import manifest, plans, runtime, tuning
 from .checks import Arguments
 from .environment import environment
 from .jit.driver import TensorMapShape
@@ -61,12 +61,21 @@ def operation(inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Callable[[Ca
     return register
 
 
+def _warm_up(problem: Problem, held: runtime.Runtime) -> Plan:
+    """Loads the kernels for every M, since the others are about to follow, and returns any one of their plans."""
+    if (shape := manifest.any_m(problem)) not in held.warm:
+        every = (*plans.all_plans(problem, held.gpu), *tuning.all_tuned(problem, held.gpu))
+        held.load_all(every)
+        held.warm[shape] = every[0]
+    return held.warm[shape]
+
+
 def choose(problem: Problem, held: runtime.Runtime) -> Any:
     manifest.record(problem)
-    plan = plans.requested(problem, held.gpu) or tuning.tuned(problem, held.gpu) or plans.plan(problem, held.gpu)
-    if state.compile_only and plan not in held.functions and not environment().no_compile:
-        # The other sizes are about to follow, and side by side their kernels take little longer than one.
-        build.build_all(each.source(held.target) for each in (plan, *plans.all_plans(problem, held.gpu)))
+    plan = plans.requested(problem, held.gpu)
+    if state.compile_only and not plan:
+        return _warm_up(problem, held)
+    plan = plan or tuning.tuned(problem, held.gpu) or plans.plan(problem, held.gpu)
     if environment().log:
         print(f"sm12x_gemm: {problem} runs as {plan}", file=sys.stderr)
     return plan

@@ -11,6 +11,7 @@ from .dispatch import Job, Mapped, choose, operation
 from .encoding import FP4, FP8
 from .environment import environment
 from .jit.driver import TensorMapShape
+from .plans.base import align
 from .plans.gemm import GemmPlan, b_block_bytes
 from .plans.tile import TilePlan
 from .problems import GemmProblem, Grouping, ValueType
@@ -52,7 +53,7 @@ def _tensor_map(name: str, tensor: Tensor, box_bytes: int, box_rows: int) -> Map
 
 def _tile_maps(plan: TilePlan, height: int, a: Tensor, b: Tensor, d: Tensor) -> list[Mapped | None]:
     return [
-        _tensor_map("a", a, 128, plan.block_m // 2 if plan.paired else height),
+        _tensor_map("a", a, 128, align(height, 16) // 2 if plan.paired else height),
         _tensor_map("b", b.mT, 128, 64)
         if plan.gemm.b_transposed
         else _tensor_map("b", b, b_block_bytes(plan.gemm), plan.block_n),

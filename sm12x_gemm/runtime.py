@@ -1,6 +1,6 @@
 """What the library holds for each GPU: its row, its loaded kernels and its prepared calls."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -11,6 +11,7 @@ from .environment import environment
 from .gpus import UnsupportedGpuError, gpu_for
 from .jit.driver import Device, Launcher
 from .plans.base import Plan, Target
+from .problems import Problem
 
 # Checked and planned calls, by all that their checks and plans depend on. Emptied when full.
 prepared: dict[Hashable, Any] = {}
@@ -27,6 +28,7 @@ class Runtime:
         self.sms = min(self.gpu.sms, self.card.sms)
         self.tensor_map = lru_cache(maxsize=1024)(device.tensor_map)
         self.functions: dict[Plan, Any] = {}
+        self.warm: dict[Problem, Plan] = {}  # problems whose kernels for every M are loaded, and one of those
 
     @cached_property
     def target(self) -> Target:
@@ -36,6 +38,12 @@ class Runtime:
         if plan not in self.functions:
             self.functions[plan] = self.device.load(plan.source(self.target), build.cubin, plan.smem_bytes)
         return self.functions[plan]
+
+    def load_all(self, plans: Sequence[Plan]) -> None:
+        if not environment().no_compile:
+            build.build_all(plan.source(self.target) for plan in plans)
+        for plan in plans:
+            self.function(plan)
 
     def launcher(self, plan: Plan, grid: int) -> Launcher:
         return self.device.launcher(self.function(plan), grid, plan.threads, plan.smem_bytes, plan.cluster)

@@ -42,7 +42,7 @@ struct Gemm {
     int m, groups, alignment;
     int band;      // tiles are walked in bands this many tiles tall, whose rows stay in L2
     int prefetch;  // K blocks of its first weights that a block asks L2 for while the kernel before it still runs
-    int height;    // of the tile kernel's tiles: its BLOCK_M, or less to share a few rows evenly
+    int height;    // of the tile kernel's tiles: its BLOCK_M, or less to share the rows evenly
 };
 static_assert(sizeof(Gemm) == {{ plan.arguments.size }}, "GemmPlan.arguments disagrees with Gemm");
 

@@ -171,7 +171,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_logits(const __gr
     griddep_launch_dependents();
 
     if (warp >= CONSUMERS) {
-        setmaxnreg_dec<56>();
+        setmaxnreg_dec<FP4 ? 40 : 56>();
         if (warp == CONSUMERS) {
             Ring<STAGES> ring{shared.key_barriers};
             for_each_item(p, [&](const Item& item) { load_keys(p, shared, ring, item); });
@@ -181,7 +181,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_logits(const __gr
             clean(p, warp - CONSUMERS - 2);
         }
     } else {
-        setmaxnreg_inc<224>();
+        setmaxnreg_inc<FP4 ? 232 : 224>();
         consume(p, shared, warp);
     }
 }

@@ -82,8 +82,8 @@ DEVICE void write_tile(const Params& p, Shared& shared, const Accumulator& acc, 
         for (int i = 0; i < TILES_M; ++i) {
             if (acc.row(i) >= tile.rows) break;
 /*% if plan.staged %*/
-            // TMA stops at the tensor's edge, but knows nothing of a group's.
-            if (REGULAR || acc.row(i) + 16 <= tile.rows) {
+            // TMA writes whole strips.
+            if (acc.row(i) + 16 <= tile.rows) {
                 stage_strip(p, shared, acc, tile, warp, i);
                 continue;
             }

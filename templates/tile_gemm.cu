@@ -70,9 +70,6 @@ DEVICE int end_block() { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; 
 
 DEVICE void consume(const Params& p, Shared& shared, int warp) {
     Ring<STAGES> ring{shared.barriers};
-/*% if plan.x // 8 % 2 %*/
-    if (warp >= 4) asm volatile("bar.arrive 2, 256;" ::: "memory");
-/*% endif %*/
     while (true) {
         ring.wait_full();
         const Tile tile = shared.notes[ring.slot].tile;

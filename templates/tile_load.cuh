@@ -34,8 +34,9 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
         const int end = B_TRANSPOSED || lane() ? 0 : min(first_block() + p.gemm.prefetch, end_block());
         for (int block = first_block(); block < end; ++block) tma_prefetch(&p.b, block * B_BLOCK_BYTES, tile.column, tile.group);
     };
-    // A's box is no taller than the tiles, as TMA is slow to fill in rows that do not exist.
-    const int bytes = sizeof(Operands) - (PAIR > 1 ? 0 : BLOCK_M - p.gemm.height) * 128;
+    // Each of a pair loads half of A's rows, in whole groups of eight.
+    const int a_rows = PAIR > 1 ? ceil_div(p.gemm.height, 16) * 16 : p.gemm.height;
+    const int bytes = a_rows * 128 + BLOCK_N * B_BLOCK_BYTES;
     for (Tile tile = walk.start(p.gemm, prefetch); tile.group >= 0; tile = walk.finish_tile(p.gemm)) {
         const int a_group = SHARED_ROWS ? 0 : tile.group;
 #pragma unroll 1
@@ -51,7 +52,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
                     tma_load(to.b, &p.b, ring.full(), block * B_BLOCK_BYTES, tile.column, tile.group);
                 }
 /*% if plan.paired %*/
-                const int half = blockIdx.x % 2 * (BLOCK_M / 2);
+                const int half = blockIdx.x % 2 * (a_rows / 2);
                 tma_load_pair(to.a + half * 128, &p.a, ring.full(), block * 128, tile.row + half, a_group);
 /*% else %*/
                 tma_load(to.a, &p.a, ring.full(), block * 128, tile.row, a_group);

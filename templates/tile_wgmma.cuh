@@ -81,19 +81,22 @@ template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared
             products[1 - RUN % 2].finish<0>(acc.sums[0], true);
         }
     }
-#pragma unroll {{ 2 if plan.x % 2 else 1 }}
+    // Asking after the next stage early takes the barrier's latency out of the gap between two MMAs.
+    bool arrived = false;
+#pragma unroll {{ 4 if plan.x // 8 % 2 else 2 if plan.x % 2 else 1 }}
 
-    for (; left > 0; --left, ring.advance()) {
-        ring.wait_full();
+    for (; left > 0; --left) {
+        if (!arrived) ring.wait_full();
         if constexpr (STRIPS == 0) release(ring.empty());
 #pragma unroll
         for (int i = 0; i < STRIPS; ++i) {
             Product product;
-            if (X & 8) sync_named(2 + acc.warp_m / 4, 256);
             product.start(acc, i, from, shared, ring);
-            if (X & 8) asm volatile("bar.arrive %0, 256;" :: "r"(3 - acc.warp_m / 4) : "memory");
+            if (X & 32 && i == STRIPS - 1) ring.advance(), arrived = mbarrier_test(ring.full(), ring.phase);
             product.finish<0>(acc.sums[i], i == STRIPS - 1);
         }
+        if (!(X & 32) || !STRIPS) ring.advance();
+        if (X & 16) arrived = mbarrier_test(ring.full(), ring.phase);
     }
 }
 

@@ -16,7 +16,7 @@ from .tile import TilePlan
 # On SM12x, where no timing backs the estimate, a plan that keeps fewer SMs busy must look this much faster to win.
 BUSY_ENOUGH, IDLE_PENALTY = 0.85, 1.2
 # Bytes a microsecond from L2 to one SM. Hopper merges its SMs' requests for a line, and SM12x is not known to.
-L2_RATE, SM12X_L2_RATE = 167e3, 60e3
+L2_RATE, SM12X_L2_RATE = 116e3, 60e3
 
 
 def _slowest(*times: float) -> float:
@@ -38,42 +38,41 @@ def busy_share(blocks: int, gpu: Gpu) -> float:
 def _stream(plan: StreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
     each, rows = _rounds(blocks, plan.split, gpu), plan.block_n // plan.warps_n
     trips = ceil_div(k_blocks(problem), plan.split * plan.warps_k * plan.stages)
-    waiting = ceil_div(each, plan.blocks_per_sm) * (0.77 + trips * (0.5 + 0.0052 * plan.stages * (rows + plan.block_m)))
-    adding_up = 1.9e-4 * each * plan.warps_k * plan.block_m * plan.block_n
-    imbalance = 0.16 * memory * (each * gpu.sms / blocks - 1)
-    setting_up = 1 + 0.68 * (plan.split > 1) + 5.6e-4 * plan.stages * plan.block_m * rows
+    waiting = ceil_div(each, plan.blocks_per_sm) * (
+        0.69 + trips * (0.49 + 0.0055 * plan.stages * (rows + plan.block_m))
+    )
+    adding_up = 2e-4 * each * plan.warps_k * plan.block_m * plan.block_n
+    imbalance = 0.15 * memory * (each * gpu.sms / blocks - 1)
+    last_wave = 0.03 * memory * plan.blocks_per_sm / each if each > plan.blocks_per_sm else 0
+    setting_up = 1 + 0.7 * (plan.split > 1) + 5.4e-4 * plan.stages * plan.block_m * rows + 0.03 * plan.stages
     passes = ceil_div(expected_work(problem)[1], plan.block_m)
-    return setting_up + passes * hypot(memory, waiting, adding_up) + imbalance
+    return setting_up + passes * hypot(memory, waiting, adding_up) + imbalance + last_wave
 
 
 def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
-    # Blocks that may share an SM sometimes do, even beside an idle one.
-    each = max(_rounds(blocks, plan.cluster, gpu), plan.blocks_per_sm if plan.split <= 2 else 1)
-    together, rows = min(each, plan.blocks_per_sm), expected_work(problem)[1]
-    height = plan.height(rows, each <= plan.blocks_per_sm)
+    each, height = _rounds(blocks, plan.cluster, gpu), plan.height(expected_work(problem)[1])
 
     # One K block. Narrow warp tiles read more shared memory for each MMA.
     rate, warp_n = gpu.fp8_tflops * 1e6 / gpu.sms / 256, plan.block_n // plan.warps_n
+    strips = ceil_div(height, 16 * plan.warps_m) if plan.wgmma else 1
     if plan.wgmma:
-        mma = 0.86 * align(height, 64) * plan.block_n / rate * (1 + 7.6 / warp_n)
-        chain = 0.147 if plan.run > 1 else ceil_div(height, 16 * plan.warps_m) * (0.19 + 3.6e-4 * warp_n)
+        mma = 0.79 * align(height, 64) * plan.block_n / rate * (1 + 15.6 / warp_n)
+        chain = 0.124 if plan.run > 1 else strips * (0.057 + 1.44e-3 * warp_n)
     else:
         mma = plan.block_m * plan.block_n / rate * (0.72 + 5.8 * (plan.warps_m / plan.block_m + 1 / warp_n))
         mma *= 1 + 0.5 / gcd(warp_n, 128)  # a tile that straddles weight blocks has more scales to apply
-        chain = 0.15
+        chain = max(0.124, 0.7 / plan.stages)
     loads = (height * 128 + plan.block_n * b_block_bytes(problem)) / (SM12X_L2_RATE if gpu.is_sm12x else L2_RATE)
-    step = _slowest(mma, chain / together, loads, 0.71 / (plan.stages * together))
-    if plan.wgmma and each > 2 and not plan.paired:
-        step *= 1.056
+    step = _slowest(mma, chain, loads) * (1.035 if plan.wgmma and each > 2 and not plan.paired else 1)
 
     outputs = height * plan.block_n
-    epilogue = (0.11 + outputs * (3.2e-5 if plan.staged else 4.85e-5)) / together
-    work = each * (ceil_div(k_blocks(problem), plan.split) * step + epilogue)
-    setting_up = 1.5 + 0.58 * plan.paired
+    epilogue = 0.12 + outputs * (2.75e-5 if plan.staged else 4e-5) * (0.35 + 0.65 * strips)
+    setting_up = 1.5 + 0.52 * plan.paired + 0.005 * plan.block_m
     if plan.split > 1:
-        work += ceil_div(each, together) * (1.35 + 2.4e-4 * outputs)
-        setting_up += 0.04 * memory + 0.3 * (plan.blocks_per_sm == 1 or each > 1)
-    return setting_up + _slowest(work, memory * (1.25 - 0.25 * min(1, blocks / (each * gpu.sms))))
+        epilogue += 0.8 + 2.3e-4 * outputs
+        setting_up += 0.1 * min(memory, 40) + 0.13 * plan.split + 0.15 * (plan.blocks_per_sm == 1 or each > 1)
+    work = each * (ceil_div(k_blocks(problem), plan.split) * step + epilogue)
+    return setting_up + _slowest(work, memory * (1.23 - 0.23 * min(1, blocks / (each * gpu.sms))))
 
 
 def cost(plan: StreamPlan | TilePlan, problem: GemmProblem, gpu: Gpu) -> float:

@@ -82,6 +82,8 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
             # More in flight than this costs occupancy, and gains nothing.
             and stages * (warp_n + block_m) <= 128
             and (stages == 1 or warps_n * warps_k < 16)
+            and (stages > 1 or problem.b_type != "e2m1" or blocks < 2 * warps_k * split)  # FP4 stages are half as big
+            and (is_regular(problem) or (stages <= 2 and warp_n <= 32))
         ):
             plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
             if plan.fits(gpu):

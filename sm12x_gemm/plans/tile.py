@@ -50,7 +50,7 @@ class TilePlan(GemmPlan):
     hardware_scales: tuple[bool, bool]  # whether the MMA applies A's and B's
     paired: bool = False  # two blocks side by side each load half of A's tile for both
     staged: bool = False  # d leaves through shared memory and TMA
-    blocks_per_sm: int = 1
+    blocks_per_sm: int = 1  # two let large clusters fit, and the next kernel start beside this one
 
     @property
     def threads(self) -> int:
@@ -68,12 +68,12 @@ class TilePlan(GemmPlan):
     def registers(self) -> tuple[int, int] | None:
         """Of a producer and of a consumer thread, where an even share would leave consumers short."""
         if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
-            return (40, 232) if self.x & 32 else (56, 224)
+            return (56, 224)
         return None
 
     @property
     def scale_registers(self) -> int:
-        return 4 if self.x & 32 else 12 if self.registers else 16 if self.thread_registers < 128 else 32
+        return 12 if self.registers else 16 if self.thread_registers < 128 else 32
 
     @property
     def thread_registers(self) -> int:
@@ -104,12 +104,9 @@ class TilePlan(GemmPlan):
         groups, rows = expected_work(problem)
         return groups * ceil_div(rows, self.block_m) * ceil_div(problem.n, self.block_n * (1 + self.paired))
 
-    def height(self, rows: int, one_wave: bool) -> int:
-        """The rows of each tile. Tiles that all run at once share them evenly; TMA stores whole strips of 16."""
-        stack = ceil_div(rows, self.block_m)
-        if stack > 1 and not one_wave:
-            return self.block_m
-        return min(align(ceil_div(rows, stack), 16 if self.staged else 1), rows)
+    def height(self, rows: int) -> int:
+        """Tiles share the rows evenly, as TMA is slow to fill in rows that do not exist."""
+        return ceil_div(rows, ceil_div(rows, self.block_m))
 
     def launch(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Launch:
         clusters, tiles = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster), self.tiles(problem)
@@ -120,7 +117,7 @@ class TilePlan(GemmPlan):
             band = min(band, ceil_div(expected_work(problem)[1], self.block_m))
             return Launch(clusters * self.cluster, band, 0, self.block_m)
         grid = min(clusters, tiles) * self.cluster
-        return Launch(grid, band, self.prefetch(gpu, grid, PREFETCH_US), self.height(problem.m, tiles <= clusters))
+        return Launch(grid, band, self.prefetch(gpu, grid, PREFETCH_US), self.height(problem.m))
 
 
 def _hardware_scales(problem: GemmProblem, gpu: Gpu) -> tuple[bool, bool]:
@@ -159,7 +156,7 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
             or (paired and not (wgmma and area >= 64 * 128))
             or (fine and area > 128 * 96)
             or (staged and (not can_stage or block_n // warps[1] % 64))
-            or (blocks_per_sm == 2 and (not wgmma or area > (64 * 96 if block_m == 64 else 128 * 32)))
+            or (blocks_per_sm == 2 and (not wgmma or split < 4 or area > (64 * 96 if block_m == 64 else 128 * 32)))
             or (problem.b_transposed and block_n % 64)
         ):
             continue
