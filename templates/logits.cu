@@ -70,9 +70,11 @@ DEVICE void load_queries(const Params& p, Shared& shared) {
         u32 scales[EACH];
 #pragma unroll
         for (int i = 0; i < EACH; ++i) {
-            const int column = 32 * i + lane(), row = item.row + min(column / HEADS, item.rows - 1), head = column % HEADS;
+            const int column = 32 * i + lane(), row = item.row + min(column / HEADS, item.rows - 1);
+            const int head = column % HEADS;
             weights[i] = load_float<Float::f32>(p.weights + row * p.weights_stride, head);
-            if constexpr (FP4) scales[i] = load(reinterpret_cast<const u32*>(p.query_scales + row * p.query_scales_stride) + head);
+            if constexpr (FP4)
+                scales[i] = load(reinterpret_cast<const u32*>(p.query_scales + row * p.query_scales_stride) + head);
         }
         if (lane() < QUERIES) notes.ranges[lane()] = lane() < item.rows ? row_range(p, item.row + lane()) : Range{0, 0};
 #pragma unroll
@@ -148,7 +150,8 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
             for (int q = 0; q < QUERIES; ++q) {
                 const float logit = sum_in_quad(sums[q]) * scale;
                 if (key >= ranges[q].begin && key < ranges[q].end)
-                    store_float<OUT>(p.out + (row + q) * p.out_stride, key - (p.compressed ? ranges[q].begin : 0), logit);
+                    store_float<OUT>(p.out + (row + q) * p.out_stride, key - (p.compressed ? ranges[q].begin : 0),
+                                     logit);
             }
         }
         if (Core::READS_QUERY_SLOT) queries.release();

@@ -14,13 +14,15 @@ struct Core {
         for (int j = 0; j < COLUMNS / 8; ++j) {
 #pragma unroll
             for (int pair = 0; pair < ceil_div(STEPS, 2); ++pair)
-                ldmatrix_x4(queries[j][pair], tile + 8 * j * ROW_BYTES + swizzled<ROW_BYTES>(lane() % 8, 4 * pair + lane() / 8));
+                ldmatrix_x4(queries[j][pair],
+                            tile + 8 * j * ROW_BYTES + swizzled<ROW_BYTES>(lane() % 8, 4 * pair + lane() / 8));
             if constexpr (FP4) query_scales[j] = real_scales(notes.scales[8 * j + quad()]);
         }
     }
 
     // Calls take(strip, column tile, dot products) for a stage of keys, and releases it.
-    template <class Take> DEVICE void multiply(const Shared& shared, const Ring<STAGES>& ring, int warp, Take take) const {
+    template <class Take>
+    DEVICE void multiply(const Shared& shared, const Ring<STAGES>& ring, int warp, Take take) const {
         u32 keys[2][STEPS][4], key_scales[2];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
@@ -28,7 +30,8 @@ struct Core {
 #pragma unroll
             for (int step = 0; step < STEPS; ++step)
                 ldmatrix_x4(keys[i][step], rows + swizzled<ROW_BYTES>(lane() % 16, 2 * step + lane() / 16));
-            if constexpr (FP4) key_scales[i] = real_scales(shared.key_scales[ring.slot][strip(warp, i) + quad() + lane() % 2 * 8]);
+            if constexpr (FP4)
+                key_scales[i] = real_scales(shared.key_scales[ring.slot][strip(warp, i) + quad() + lane() % 2 * 8]);
         }
         ring.release();
 #pragma unroll
@@ -39,7 +42,9 @@ struct Core {
 #pragma unroll
                 for (int step = 0; step < STEPS; ++step) {
                     const u32 b[2] = {queries[j][step / 2][step % 2 * 2], queries[j][step / 2][step % 2 * 2 + 1]};
-                    if constexpr (FP4) mma_scaled_fp4(dots, keys[i][step], b, key_scales[i] >> 16 * step, query_scales[j] >> 16 * step);
+                    if constexpr (FP4)
+                        mma_scaled_fp4(dots, keys[i][step], b, key_scales[i] >> 16 * step,
+                                       query_scales[j] >> 16 * step);
                     else mma_unscaled<false, false>(dots, keys[i][step], b);
                 }
                 take(i, j, dots);

@@ -17,7 +17,8 @@ DEVICE void prefetch_indices(const Params& p, int thread) {
     if (line * 32 < 2 * (p.parts + 1)) prefetch_line(p.schedule + line * 32);
     if (line * 32 < (p.length_per_row ? p.rows : requests)) prefetch_line(p.ends + line * 32);
     const u32 lines_each = ceil_div(p.key_limit, 32 * PAGE);
-    if (line < i64(requests) * lines_each) prefetch_line(p.table + line / lines_each * p.table_stride + line % lines_each * 32);
+    if (line < i64(requests) * lines_each)
+        prefetch_line(p.table + line / lines_each * p.table_stride + line % lines_each * 32);
 }
 
 struct Position { int request, key; };
@@ -36,7 +37,8 @@ template <class Visit> DEVICE void for_each_item(const Params& p, Visit visit) {
     const int requests = p.rows / p.next_n, passes = ceil_div(p.next_n, QUERIES);
     for (int unit = blockIdx.x; unit < p.parts * passes; unit += gridDim.x) {
         const int t = unit % passes * QUERIES, rows = min(QUERIES, p.next_n - t);
-        const Position from = worker_start(p, unit / passes, requests), to = worker_start(p, unit / passes + 1, requests);
+        const Position from = worker_start(p, unit / passes, requests);
+        const Position to = worker_start(p, unit / passes + 1, requests);
         const int last = min(to.request, requests - 1);
         // A lane for each request, so that empty ones cost next to nothing.
         for (int first = from.request; first <= last; first += 32) {
@@ -57,7 +59,9 @@ template <class Visit> DEVICE void for_each_item(const Params& p, Visit visit) {
 DEVICE void load_keys(const Params& p, Shared& shared, Ring<STAGES>& ring, const Item& item) {
     const int* table = p.table + item.request * p.table_stride;
     // A page id for each lane. TMA turns one that is out of range into zeros, and reads nothing.
-    const auto read_ids = [&](int key) { return key + lane() * PAGE < item.end ? load(table + key / PAGE + lane()) : -1; };
+    const auto read_ids = [&](int key) {
+        return key + lane() * PAGE < item.end ? load(table + key / PAGE + lane()) : -1;
+    };
     int next_ids = read_ids(item.begin);
     for (int first = item.begin; first < item.end; first += 32 * PAGE) {
         const int ids = next_ids, stages = min(32 / PAGES, ceil_div(item.end - first, KEYS));

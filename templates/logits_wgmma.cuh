@@ -9,7 +9,8 @@ struct Core {
     DEVICE Core(const u8* tile, const QueryNotes&) : queries(wgmma_descriptor(tile)) {}
 
     // Calls take(strip, column tile, dot products) for a stage of keys, and releases it.
-    template <class Take> DEVICE void multiply(const Shared& shared, const Ring<STAGES>& ring, int warp, Take take) const {
+    template <class Take>
+    DEVICE void multiply(const Shared& shared, const Ring<STAGES>& ring, int warp, Take take) const {
         float dots[2][COLUMNS / 8][4];
         const u32 keys = wgmma_descriptor(shared.keys[0] + strip(warp / 4 * 4, 0) * ROW_BYTES) + ring.slot * KEYS * 8;
 #pragma unroll

@@ -30,7 +30,8 @@ DEVICE void multiply(const Params& p, const Words<4> (&a)[2 * TILES_M], int step
         const Words<4> b[2] = {load(row + 8 * step + 2 * in_quad()), load(row + 8 * step + 2 * in_quad() + 1)};
 #pragma unroll
         for (int w = 0; w < 4; ++w) {
-            const u32 pair[2] = {cvt_tf32(as_float(b[w / 2].w[w % 2 * 2])), cvt_tf32(as_float(b[w / 2].w[w % 2 * 2 + 1]))};
+            const u32 pair[2] = {cvt_tf32(as_float(b[w / 2].w[w % 2 * 2])),
+                                 cvt_tf32(as_float(b[w / 2].w[w % 2 * 2 + 1]))};
 #pragma unroll
             for (int i = 0; i < TILES_M; ++i) {
                 const u32 top = a[2 * i].w[w], bottom = a[2 * i + 1].w[w];
@@ -53,7 +54,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_prenorm(const __g
     // With few rows, b is most of the traffic.
     if (const u32 part = blockIdx.x; part < parts && lane() == 0 && first_step(part + 1) > first_step(part))
         for (int row = warp; row < N; row += THREADS / 32)
-            prefetch_l2(p.b + row * p.b_stride + first_step(part) * 128, (first_step(part + 1) - first_step(part)) * 128);
+            prefetch_l2(p.b + row * p.b_stride + first_step(part) * 128,
+                        (first_step(part + 1) - first_step(part)) * 128);
     griddep_wait();
     griddep_launch_dependents();
 
@@ -68,7 +70,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_prenorm(const __g
 #pragma unroll
                 for (int i = 0; i < 2 * TILES_M; ++i) {
                     const u8* from = p.a + min(row + warp_row + 8 * i + quad(), p.m - 1) * p.a_stride;
-                    a[s][i] = load_once(reinterpret_cast<const Words<4>*>(from) + 4 * min(first + s * WARPS_K, end - 1) + in_quad());
+                    a[s][i] = load_once(reinterpret_cast<const Words<4>*>(from) +
+                                        4 * min(first + s * WARPS_K, end - 1) + in_quad());
                 }
 #pragma unroll
             for (int s = 0; s < STAGES; ++s)
@@ -79,12 +82,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_prenorm(const __g
         for (int i = 0; i < 2 * TILES_M; ++i) {
             float* sums = partials.sums[warp_k][warp_row + 8 * i + quad()];
 #pragma unroll
-            for (int e = 0; e < 2 * TILES_N; ++e) sums[e / 2 * 8 + 2 * in_quad() + e % 2] = acc[i / 2][e / 2][i % 2 * 2 + e % 2];
+            for (int e = 0; e < 2 * TILES_N; ++e)
+                sums[e / 2 * 8 + 2 * in_quad() + e % 2] = acc[i / 2][e / 2][i % 2 * 2 + e % 2];
             sums[8 * TILES_N + in_quad()] = squares[i];
         }
         Shared::publish();
         partials.add_up<THREADS / 32>(warp, min(p.m - row, BLOCK_M), [&](int r, int column, float (&sums)[4]) {
-            if (column == 8 * TILES_N) store(p.squares + slice * p.squares_slice + row + r, sums[0] + sums[1] + sums[2] + sums[3]);
+            if (column == 8 * TILES_N)
+                store(p.squares + slice * p.squares_slice + row + r, sums[0] + sums[1] + sums[2] + sums[3]);
 #pragma unroll
             for (int e = 0; e < 4; ++e)
                 if (column + e < N) store(p.d + slice * p.d_slice + (row + r) * p.d_row + column + e, sums[e]);

@@ -33,21 +33,25 @@ template <bool A_FP4, bool B_FP4, int PAIR = 0> DEVICE u32 check_mxf8f6f4() {
     const u32 b[2] = {operand<B_FP4>(4), operand<B_FP4>(5)};
     u32 lanes = compare(
         [&](float (&d)[4]) { mma_mxf8f6f4<A_FP4, B_FP4, PAIR / 4, PAIR % 4>(d, a, b, row_scales(), column_scales()); },
-        [&](float (&d)[4]) { twin_mxf8f6f4<A_FP4, B_FP4, PAIR / 4, PAIR % 4>(d, a, b, row_scales(), column_scales()); });
+        [&](float (&d)[4]) {
+            twin_mxf8f6f4<A_FP4, B_FP4, PAIR / 4, PAIR % 4>(d, a, b, row_scales(), column_scales());
+        });
     constexpr int NEXT = PAIR < 5 ? PAIR + 1 : PAIR == 5 ? 8 : PAIR < 12 ? PAIR + 2 : 15;
     if constexpr (!A_FP4 && PAIR < 15) lanes |= check_mxf8f6f4<A_FP4, B_FP4, NEXT>();
     return lanes;
 }
 
 DEVICE u32 check_mxf4() {
-    const u32 a[4] = {random_word(0), random_word(1), random_word(2), random_word(3)}, b[2] = {random_word(4), random_word(5)};
+    const u32 a[4] = {random_word(0), random_word(1), random_word(2), random_word(3)};
+    const u32 b[2] = {random_word(4), random_word(5)};
     return compare([&](float (&d)[4]) { mma_mxf4(d, a, b, row_scales(), column_scales()); },
                    [&](float (&d)[4]) { twin_mxf4(d, a, b, row_scales(), column_scales()); });
 }
 
 extern "C" __global__ void __launch_bounds__(32) sm12x_probe(const __grid_constant__ Params p) {
     griddep_wait();
-    const u32 lanes[4] = {check_mxf8f6f4<false, false>(), check_mxf8f6f4<false, true>(), check_mxf8f6f4<true, false>(), check_mxf4()};
+    const u32 lanes[4] = {check_mxf8f6f4<false, false>(), check_mxf8f6f4<false, true>(), check_mxf8f6f4<true, false>(),
+                          check_mxf4()};
     if (lane() == 0)
         for (int i = 0; i < 4; ++i) store(p.differing + i, lanes[i]);
 }

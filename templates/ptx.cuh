@@ -111,7 +111,9 @@ DEVICE void sync_cluster() {
 }
 
 // The same, but it publishes no writes, so it need not wait for stores to reach memory.
-DEVICE void sync_cluster_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster_relaxed() {
+    asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+}
 
 // Reads p in the shared memory of block `rank`, which must still be running.
 DEVICE Words<4> load_cluster(const Words<4>* p, int rank) {
@@ -163,7 +165,8 @@ DEVICE void prefetch_tensor_map(const TensorMap* map) {
 
 // Spelt shared::cta: on SM12x, shared::cluster links a driver routine and makes ptxas drop setmaxnreg.
 DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5}], [%2];"
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes"
+                 " [%0], [%1, {%3, %4, %5}], [%2];"
                  :: "r"(shared_address(to)), "l"(map), "r"(shared_address(bar)), "r"(x), "r"(y), "r"(z) : "memory");
 }
 

@@ -4,7 +4,8 @@
 
 constexpr Float IN = Float::{{ plan.problem.in_type }};
 constexpr int DEPTH = {{ plan.problem.depth }}, LANES = DEPTH / 8, THREADS = {{ plan.threads }};
-constexpr bool UE8M0 = {{ plan.problem.ue8m0 }}, PACKED = {{ plan.problem.packed }}, ALIGNED = {{ plan.problem.aligned }};
+constexpr bool UE8M0 = {{ plan.problem.ue8m0 }}, PACKED = {{ plan.problem.packed }};
+constexpr bool ALIGNED = {{ plan.problem.aligned }};
 
 struct Params {
     const u8* x;

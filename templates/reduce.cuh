@@ -28,7 +28,8 @@ template <int BLOCKS, int PARTS, int ROWS, int COLUMNS> struct alignas(16) Parti
             const u32 at = min(first + i * STEP, count - 1);
 #pragma unroll
             for (int source = 0; source < BLOCKS * PARTS; ++source) {
-                const auto* from = reinterpret_cast<const Words<4>*>(&sums[source % PARTS][at / ACROSS][at % ACROSS * 4]);
+                const auto* from =
+                    reinterpret_cast<const Words<4>*>(&sums[source % PARTS][at / ACROSS][at % ACROSS * 4]);
                 const Words<4> part = BLOCKS > 1 ? load_cluster(from, source / PARTS) : *from;
 #pragma unroll
                 for (int e = 0; e < 4; ++e) totals[i][e] += as_float(part.w[e]);

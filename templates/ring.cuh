@@ -4,7 +4,8 @@ template <int SLOTS> struct RingBarriers {
     Mbarrier full[SLOTS], empty[SLOTS];
 
     DEVICE void init(int producers, int consumers) {
-        for (int slot = 0; slot < SLOTS; ++slot) mbarrier_init(&full[slot], producers), mbarrier_init(&empty[slot], consumers);
+        for (int slot = 0; slot < SLOTS; ++slot)
+            mbarrier_init(&full[slot], producers), mbarrier_init(&empty[slot], consumers);
         fence_proxy_async();
     }
 };

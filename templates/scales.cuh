@@ -52,7 +52,8 @@ template <ScaleType TYPE, int ROWS_, int DEPTH> struct Scales {
 template <int ROW_SCALES, int COLUMN_SCALES, class Mma, class Row, class Column>
 DEVICE void add_scaled(float (&acc)[4], Mma mma, Row row, Column column) {
     const auto factor = [&](int scales, int e, int step) {
-        return (ROW_SCALES == scales ? row(e / 2, step) : 1.0f) * (COLUMN_SCALES == scales ? column(e % 2, step) : 1.0f);
+        return (ROW_SCALES == scales ? row(e / 2, step) : 1.0f) *
+               (COLUMN_SCALES == scales ? column(e % 2, step) : 1.0f);
     };
     const auto add_step = [&](float (&sum)[4], auto step) {
         if constexpr (ROW_SCALES == 4 || COLUMN_SCALES == 4) {

@@ -28,7 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_schedule(const __
     griddep_launch_dependents();
 
     i64 sum = 0;
-    for (int request = thread * share; request < min((thread + 1) * share, p.requests); ++request) sum += splits_of(p, request);
+    for (int request = thread * share; request < min((thread + 1) * share, p.requests); ++request)
+        sum += splits_of(p, request);
     if (thread == 0) before[0] = 0;
     for (int step = 1; step < THREADS; step *= 2) {
         before[thread + 1] = sum;

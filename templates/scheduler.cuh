@@ -18,7 +18,9 @@ template <int HEIGHT, int WIDTH> struct Scheduler {
     static DEVICE int tiles_in(int rows) { return HEIGHT ? ceil_div(rows, max(HEIGHT, 1)) : rows > 0; }
 
     // In the index layout only the first row of each piece this long is read.
-    static DEVICE int piece(const Gemm& p) { return HEIGHT && p.alignment % max(HEIGHT, 1) == 0 ? HEIGHT : p.alignment; }
+    static DEVICE int piece(const Gemm& p) {
+        return HEIGHT && p.alignment % max(HEIGHT, 1) == 0 ? HEIGHT : p.alignment;
+    }
 
     // Values from the device are clamped: they cannot be checked before the launch.
     DEVICE void read_segments(const Gemm& p) {
@@ -34,7 +36,8 @@ template <int HEIGHT, int WIDTH> struct Scheduler {
             group = segment;
             const bool real = segment < p.groups;
             if (GROUPING == Grouping::psum)
-                row = real && segment ? ceil_div(clamp(load(p.layout + segment - 1), 0, p.m), p.alignment) * p.alignment : 0;
+                row = real && segment ? ceil_div(clamp(load(p.layout + segment - 1), 0, p.m), p.alignment) * p.alignment
+                                      : 0;
             rows = real ? max(clamp(load(p.layout + segment), 0, p.m) - row, 0) : 0;
         }
         stacked = prefix_sum(tiles_in(rows));
@@ -81,7 +84,8 @@ template <int HEIGHT, int WIDTH> struct Scheduler {
             down = place(index - tile.group * each, stack, p.band, tile);
         } else {
             while (index >= first_index + tall * ACROSS) {
-                if (GROUPING == Grouping::indexed ? next_segment * piece(p) >= p.m : next_segment >= p.groups) return tile;
+                if (GROUPING == Grouping::indexed ? next_segment * piece(p) >= p.m : next_segment >= p.groups)
+                    return tile;
                 read_segments(p);
             }
             down = place(index - first_index, tall, p.band, tile);

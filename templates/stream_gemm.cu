@@ -18,7 +18,8 @@ using Shared = Partials<SPLIT, WARPS_K, BLOCK_M, BLOCK_N>;
 static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "StreamPlan.smem_bytes disagrees with Shared");
 
 // A lane's share of K block `block` of one row, and zeros past the row's end.
-template <int RUN, int ROW_BYTES, bool ONCE, int WORDS> DEVICE void fetch_row(u32 (&to)[WORDS], const u8* row, int block) {
+template <int RUN, int ROW_BYTES, bool ONCE, int WORDS>
+DEVICE void fetch_row(u32 (&to)[WORDS], const u8* row, int block) {
 #pragma unroll
     for (int i = 0; i < WORDS; i += RUN) {
         const u32 offset = (block * WORDS + i) * 16 + in_quad() * RUN * 4;
@@ -32,12 +33,14 @@ template <int RUN, int ROW_BYTES, bool ONCE, int WORDS> DEVICE void fetch_row(u3
 
 // Where a lane's rows start. Rows past the end repeat the last one, and their sums are dropped.
 struct Rows {
-    const u8 *weights[2 * WEIGHT_TILES], *weight_scales[WEIGHT_SCALES], *tokens[TOKEN_TILES], *token_scales[2 * TOKEN_TILES];
+    const u8 *weights[2 * WEIGHT_TILES], *weight_scales[WEIGHT_SCALES];
+    const u8 *tokens[TOKEN_TILES], *token_scales[2 * TOKEN_TILES];
 
     DEVICE Rows(const Gemm& p, int group, int first_token, int last_token, int column) {
         const auto weight_row = [&](int r) { return N % BLOCK_N ? min(column + r, N - 1) : column + r; };
 #pragma unroll
-        for (int i = 0; i < 2 * WEIGHT_TILES; ++i) weights[i] = p.b + p.b_strides.offset(group, weight_row(8 * i + quad()));
+        for (int i = 0; i < 2 * WEIGHT_TILES; ++i)
+            weights[i] = p.b + p.b_strides.offset(group, weight_row(8 * i + quad()));
 #pragma unroll
         for (int i = 0; i < WEIGHT_SCALES; ++i) {
             const int row = weight_row(ScalesB::ROWS == 1 ? 8 * i + quad() : i * ScalesB::ROWS);
@@ -65,7 +68,8 @@ struct Stage {
         for (int i = 0; i < 2 * WEIGHT_TILES; ++i)
             fetch_row<FP4 ? 4 : RUN_WORDS, B_ROW_BYTES, true>(weights[i], rows.weights[i], block);
 #pragma unroll
-        for (int j = 0; j < TOKEN_TILES; ++j) fetch_row<RUN_WORDS, A_ROW_BYTES, false>(tokens[j], rows.tokens[j], block);
+        for (int j = 0; j < TOKEN_TILES; ++j)
+            fetch_row<RUN_WORDS, A_ROW_BYTES, false>(tokens[j], rows.tokens[j], block);
 #pragma unroll
         for (int i = 0; i < WEIGHT_SCALES; ++i) weight_scales[i].fetch(rows.weight_scales[i], p.sfb_strides, block);
 #pragma unroll
@@ -96,7 +100,8 @@ struct Stage {
                 add_scaled<ScalesB::PER_BLOCK, ScalesA::PER_BLOCK>(
                     acc[i][j], mma,
                     [&](int half, int step) {
-                        return weight_scales[ScalesB::ROWS == 1 ? 2 * i + half : 16 * i / ScalesB::ROWS].value(block, step);
+                        const int entry = ScalesB::ROWS == 1 ? 2 * i + half : 16 * i / ScalesB::ROWS;
+                        return weight_scales[entry].value(block, step);
                     },
                     [&](int parity, int step) { return token_scales[2 * j + parity].value(block, step); });
             }
@@ -104,7 +109,8 @@ struct Stage {
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) sm12x_stream_gemm(const __grid_constant__ Gemm p) {
+extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
+sm12x_stream_gemm(const __grid_constant__ Gemm p) {
     Shared& partials = shared_memory<Shared>();
     const int warp = warp_index(), warp_k = warp % WARPS_K, warp_column = warp / WARPS_K * WARP_N;
     const int rank = blockIdx.x % SPLIT, begin = K_BLOCKS * rank / SPLIT, end = K_BLOCKS * (rank + 1) / SPLIT;
@@ -112,7 +118,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
 
     if constexpr (REGULAR) {
         const Tile tile = scheduler.find(p, blockIdx.x / SPLIT);
-        const int from = begin * B_BLOCK_BYTES, bytes = min(min(begin + p.prefetch, end) * B_BLOCK_BYTES, B_ROW_BYTES) - from;
+        const int from = begin * B_BLOCK_BYTES;
+        const int bytes = min(min(begin + p.prefetch, end) * B_BLOCK_BYTES, B_ROW_BYTES) - from;
         if (lane() == 0 && bytes > 0)
             for (int row = tile.column + warp; row < min(tile.column + BLOCK_N, N); row += THREADS / 32)
                 prefetch_l2(p.b + p.b_strides.offset(tile.group, row) + from, bytes);
@@ -145,9 +152,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) 
 #pragma unroll
                 for (int j = 0; j < TOKEN_TILES; ++j)
 #pragma unroll
-                    for (int e = 0; e < 4; ++e)
-                        partials.sums[warp_k][8 * j + 2 * in_quad() + e % 2][warp_column + 16 * i + e / 2 * 8 + quad()] =
-                            acc[i][j][e] * (FP4 ? FP4_GAIN : 1.0f);
+                    for (int e = 0; e < 4; ++e) {
+                        float* token = partials.sums[warp_k][8 * j + 2 * in_quad() + e % 2];
+                        token[warp_column + 16 * i + e / 2 * 8 + quad()] = acc[i][j][e] * (FP4 ? FP4_GAIN : 1.0f);
+                    }
             Shared::publish();
             partials.add_up<THREADS / 32>(warp, min(rows, BLOCK_M), [&](int r, int column, float (&sums)[4]) {
                 write_run(p, tile.group, row + r, tile.column + column, sums);

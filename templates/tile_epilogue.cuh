@@ -45,7 +45,8 @@ DEVICE void stage_strip(const Params& p, Shared& shared, const Accumulator& acc,
     if (lane() == 0)
 #pragma unroll
         for (int box = 0; box < BOXES; ++box)
-            tma_store(&p.d, boxes[box], 2 * (tile.column + acc.column + 64 * box), tile.row + acc.row(i), SHARED_ROWS ? 0 : tile.group);
+            tma_store(&p.d, boxes[box], 2 * (tile.column + acc.column + 64 * box), tile.row + acc.row(i),
+                      SHARED_ROWS ? 0 : tile.group);
 }
 
 /*% endif %*/
@@ -58,9 +59,11 @@ DEVICE void add_up_split(const Gemm& p, Shared& shared, const Accumulator& acc, 
 #pragma unroll
         for (int j = 0; j < TILES_N; ++j)
 #pragma unroll
-            for (int e = 0; e < 4; e += 2)
-                *reinterpret_cast<Words<2>*>(&partials.sums[0][acc.row(i) + 4 * e + quad()][acc.column + 8 * j + 2 * in_quad()]) =
-                    {as_bits(acc.sums[i][j][e] * SUM_GAIN), as_bits(acc.sums[i][j][e + 1] * SUM_GAIN)};
+            for (int e = 0; e < 4; e += 2) {
+                float* to = &partials.sums[0][acc.row(i) + 4 * e + quad()][acc.column + 8 * j + 2 * in_quad()];
+                const float* pair = &acc.sums[i][j][e];
+                *reinterpret_cast<Words<2>*>(to) = {as_bits(pair[0] * SUM_GAIN), as_bits(pair[1] * SUM_GAIN)};
+            }
     }
     fence_proxy_async();
     SplitSums::publish();

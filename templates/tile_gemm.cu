@@ -81,7 +81,8 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
     if (STAGED && lane() == 0) tma_store_wait<0>();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }}) sm12x_tile_gemm(const __grid_constant__ Params p) {
+extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
+sm12x_tile_gemm(const __grid_constant__ Params p) {
     Shared& shared = shared_memory<Shared>();
     const int warp = warp_index();
     if (threadIdx.x == 0) {

@@ -32,7 +32,8 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
     Walk walk;
     const auto prefetch = [&](const Tile& tile) {
         const int end = B_TRANSPOSED || lane() ? 0 : min(first_block() + p.gemm.prefetch, end_block());
-        for (int block = first_block(); block < end; ++block) tma_prefetch(&p.b, block * B_BLOCK_BYTES, tile.column, tile.group);
+        for (int block = first_block(); block < end; ++block)
+            tma_prefetch(&p.b, block * B_BLOCK_BYTES, tile.column, tile.group);
     };
     // Each of a pair loads half of A's rows, in whole groups of eight.
     const int a_rows = PAIR > 1 ? ceil_div(p.gemm.height, 16) * 16 : p.gemm.height;
@@ -69,7 +70,8 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
 // One thread's share of the scales of several K blocks, as one load's latency is longer than a stage lasts.
 struct ScaleBatch {
     static constexpr int WORDS = StagedA::EACH * ScalesA::WORDS + StagedB::EACH * ScalesB::WORDS;
-    static constexpr int BLOCKS = clamp({{ plan.scale_registers }} / (WORDS ? WORDS : 1), 1, clamp(ceil_div(K_BLOCKS, SPLIT), 1, 16));
+    static constexpr int ROOM = {{ plan.scale_registers }} / (WORDS ? WORDS : 1);
+    static constexpr int BLOCKS = clamp(ROOM, 1, clamp(ceil_div(K_BLOCKS, SPLIT), 1, 16));
 
     ScalesA a[BLOCKS][StagedA::EACH + 1];
     ScalesB b[BLOCKS][StagedB::EACH + 1];

@@ -34,7 +34,8 @@ DEVICE void load_b(u32 (&b)[4][2], const u8* tile, int column, int j) {
         const int own = swizzled<128>(column + lane() % 8, lane() / 8), chunk = column / 8 + j;
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-            if constexpr (B_TRANSPOSED) ldmatrix_x4_trans(r, tile + swizzled<128>(chunk / 8 * 64 + lane(), chunk % 8) + half * 32 * 128);
+            if constexpr (B_TRANSPOSED)
+                ldmatrix_x4_trans(r, tile + swizzled<128>(chunk / 8 * 64 + lane(), chunk % 8) + half * 32 * 128);
             else ldmatrix_x4(r, tile + (own ^ 64 * half) + j * 8 * 128);
 #pragma unroll
             for (int i = 0; i < 4; ++i) b[2 * half + i / 2][i % 2] = r[i];
@@ -47,7 +48,8 @@ constexpr float SUM_GAIN = FP4 && !HARDWARE_A && !HARDWARE_B ? FP4_GAIN : 1;
 DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring) {
     constexpr int SCALES_A = StagedA::IN_SOFTWARE, SCALES_B = StagedB::IN_SOFTWARE, SPAN = StagedB::SPAN;
     const auto* rows_scales = notes.a.entries + acc.row(0) + quad();
-    const auto* columns_scales = notes.b.entries + acc.column / SPAN + (SPAN > 1 ? 0 : HARDWARE_B ? quad() : 2 * in_quad());
+    const int own_column = HARDWARE_B ? quad() : 2 * in_quad();
+    const auto* columns_scales = notes.b.entries + acc.column / SPAN + (SPAN == 1 ? own_column : 0);
 
     u32 a[TILES_M][4][4], a_bytes[TILES_M];
     float a_scales[TILES_M][4][2];
@@ -56,7 +58,8 @@ DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Not
         load_a(a[i], operands.a, acc.row(0), i);
         a_bytes[i] = HARDWARE_A ? u32(rows_scales[lane() % 2 * 8 + i * STRIP_ROWS]) : UNIT_SCALES;
 #pragma unroll
-        for (int e = 0; e < 2 * SCALES_A; ++e) a_scales[i][e / 2][e % 2] = rows_scales[e / 2 * BLOCK_M + i * STRIP_ROWS + e % 2 * 8];
+        for (int e = 0; e < 2 * SCALES_A; ++e)
+            a_scales[i][e / 2][e % 2] = rows_scales[e / 2 * BLOCK_M + i * STRIP_ROWS + e % 2 * 8];
     }
 
     u32 b_bytes = UNIT_SCALES;
@@ -85,7 +88,8 @@ DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Not
                 constexpr int S = decltype(step)::value;
                 constexpr int BYTE_A = ScalesA::PER_BLOCK == 4 ? S : 0, BYTE_B = ScalesB::PER_BLOCK == 4 ? S : 0;
                 if constexpr (BF16) mma_bf16(d, a[i][S], b[S]);
-                else if constexpr (HARDWARE_A || HARDWARE_B) mma_scaled<FP4, BYTE_A, BYTE_B>(d, a[i][S], b[S], a_bytes[i], b_bytes);
+                else if constexpr (HARDWARE_A || HARDWARE_B)
+                    mma_scaled<FP4, BYTE_A, BYTE_B>(d, a[i][S], b[S], a_bytes[i], b_bytes);
                 else mma_unscaled<false, FP4>(d, a[i][S], b[S]);
             };
             add_scaled<SCALES_A, SCALES_B>(

@@ -36,7 +36,8 @@ struct Product {
     const float* columns;
     Mbarrier* empty;
 
-    DEVICE void start(Accumulator& acc, int strip, const Descriptors& from, const Shared& shared, const Ring<STAGES>& ring) {
+    DEVICE void start(Accumulator& acc, int strip, const Descriptors& from, const Shared& shared,
+                      const Ring<STAGES>& ring) {
         empty = ring.empty();
         if constexpr (BF16) return from.start(acc.sums[strip], ring.slot, strip, true);
         if (!(X & 4)) from.start(sums, ring.slot, strip, false);
@@ -44,7 +45,8 @@ struct Product {
         const Notes& notes = shared.notes[ring.slot];
         columns = notes.b.entries + acc.column / SPAN;
 #pragma unroll
-        for (int half = 0; half < 2; ++half) a_scales[half] = (notes.a.entries + acc.row(0) + quad())[strip * 16 * WARPS_M + 8 * half];
+        for (int half = 0; half < 2; ++half)
+            a_scales[half] = (notes.a.entries + acc.row(0) + quad())[strip * 16 * WARPS_M + 8 * half];
 #pragma unroll
         for (int s = 0; SPAN > 1 && s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
         if (X & 4) sync_warp(), from.start(sums, ring.slot, strip, false);

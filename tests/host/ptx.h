@@ -90,7 +90,7 @@ template <class T> DEVICE T load(const T* p) { return host::check_load(p, sizeof
 template <class T> DEVICE void store(T* p, T value) { host::check_store(p, sizeof(T), alignof(T)), *p = value; }
 template <int N> DEVICE Words<N> load_once(const Words<N>* p) { return load(p); }
 
-DEVICE void prefetch_line(const void* p) { prefetch_l2(reinterpret_cast<const void*>(u64(p) & ~15ull), 0); }
+DEVICE void prefetch_line(const void*) {}  // it cannot fault
 DEVICE void sync_cluster_relaxed() { sync_cluster(); }
 DEVICE void griddep_launch_dependents() {}
 template <int N> DEVICE void setmaxnreg_inc() { host::setmaxnreg(N); }
