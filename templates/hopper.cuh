@@ -52,14 +52,6 @@ DEVICE void tma_load_pair(void* to, const TensorMap* map, Mbarrier* bar, int x, 
                  : "memory");
 }
 
-// Whether mbarrier_wait() would return at once.
-DEVICE bool mbarrier_test(Mbarrier* bar, u32 parity) {
-    u32 done;
-    asm volatile("{\n .reg .pred done;\n mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
-                 "selp.b32 %0, 1, 0, done;\n }" : "=r"(done) : "r"(shared_address(bar)), "r"(parity) : "memory");
-    return done;
-}
-
 DEVICE void mbarrier_arrive_cluster(Mbarrier* bar, int rank) {
     asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" :: "r"(cluster_address(bar, rank)) : "memory");
 }

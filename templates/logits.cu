@@ -163,8 +163,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) sm12x_logits(const __gr
     const int warp = warp_index();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(&p.queries), prefetch_tensor_map(&p.keys), prefetch_tensor_map(&p.key_scales);
-        shared.key_barriers.init(1, CONSUMERS);
-        shared.query_barriers.init(2, CONSUMERS);
+        shared.key_barriers.init(0, CONSUMERS);
+        shared.query_barriers.init(1, CONSUMERS);
     }
 /*% if plan.page %*/
     if (warp < CONSUMERS) prefetch_indices(p, threadIdx.x);

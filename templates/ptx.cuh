@@ -110,9 +110,9 @@ DEVICE void sync_cluster() {
     asm volatile("barrier.cluster.arrive.release;\n barrier.cluster.wait.acquire;" ::: "memory");
 }
 
-// The same, but it publishes no writes, so it need not wait for stores to reach memory.
+// The same, once this thread's loads are in. It publishes no writes, so it does not wait for stores to reach memory.
 DEVICE void sync_cluster_relaxed() {
-    asm volatile("barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
+    asm volatile("fence.acq_rel.cta;\n barrier.cluster.arrive.relaxed;\n barrier.cluster.wait;" ::: "memory");
 }
 
 // Reads p in the shared memory of block `rank`, which must still be running.

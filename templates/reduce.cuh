@@ -10,7 +10,7 @@ template <int BLOCKS, int PARTS, int ROWS, int COLUMNS> struct alignas(16) Parti
         else sync_block();
     }
 
-    // And this before the memory is reused or the block exits. Its reads are over, as it has stored their sums.
+    // And this before the memory is reused or the block exits.
     static DEVICE void release() {
         if constexpr (BLOCKS > 1) sync_cluster_relaxed();
         else sync_block();

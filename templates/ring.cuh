@@ -1,11 +1,22 @@
 // A ring of shared-memory slots that producer warps fill and consumer warps drain.
 
+// One lane speaks for its warp. Racecheck cannot follow that, so its test sets this to 32.
+constexpr int ARRIVING_LANES = 1;
+
+DEVICE void arrive_as_warp(Mbarrier* bar) {
+    sync_warp();
+    if (lane() < ARRIVING_LANES) mbarrier_arrive(bar);
+}
+
 template <int SLOTS> struct RingBarriers {
     Mbarrier full[SLOTS], empty[SLOTS];
 
-    DEVICE void init(int producers, int consumers) {
-        for (int slot = 0; slot < SLOTS; ++slot)
-            mbarrier_init(&full[slot], producers), mbarrier_init(&empty[slot], consumers);
+    // A slot is full when the lane that starts TMA has arrived, and `publishers` warps.
+    DEVICE void init(int publishers, int consumers) {
+        for (int slot = 0; slot < SLOTS; ++slot) {
+            mbarrier_init(&full[slot], 1 + publishers * ARRIVING_LANES);
+            mbarrier_init(&empty[slot], consumers * ARRIVING_LANES);
+        }
         fence_proxy_async();
     }
 };
@@ -26,16 +37,12 @@ template <int SLOTS> struct Ring {
     }
 
     // A producer warp has written its share of the slot with ordinary stores.
-    DEVICE void publish() const {
-        sync_warp();
-        if (lane() == 0) mbarrier_arrive(full());
-    }
+    DEVICE void publish() const { arrive_as_warp(full()); }
 
     // A consumer warp has read the slot. Without the fence, TMA could refill it under a load still in flight.
     DEVICE void release() const {
         fence_proxy_async();
-        sync_warp();
-        if (lane() == 0) mbarrier_arrive(empty());
+        arrive_as_warp(empty());
     }
 };
 

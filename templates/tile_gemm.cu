@@ -87,7 +87,7 @@ sm12x_tile_gemm(const __grid_constant__ Params p) {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
-        shared.barriers.init(1 + SCALE_THREADS / 32, CONSUMERS * PAIR);
+        shared.barriers.init(SCALE_THREADS / 32, CONSUMERS * PAIR);
     }
     if constexpr (PAIR > 1) sync_cluster();
     else sync_block();

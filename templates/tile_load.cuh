@@ -64,7 +64,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
         griddep_launch_dependents();  // no sooner, or its prefetch would hold up these loads
     }
     ring.wait_empty();
-    ring.publish();
+    if (lane() == 0) mbarrier_arrive(ring.full());
 }
 
 // One thread's share of the scales of several K blocks, as one load's latency is longer than a stage lasts.

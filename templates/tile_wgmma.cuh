@@ -2,17 +2,14 @@
 /*% include "hopper.cuh" %*/
 
 constexpr float SUM_GAIN = 1;
-constexpr int X = {{ plan.x }};
 constexpr int RUN = {{ plan.run }};  // stages whose MMAs overlap the scaling of the one before
 
 // Only wgmma read what TMA wrote, and it has finished, so this needs no fence.
 DEVICE void release(Mbarrier* empty) {
+    if constexpr (PAIR == 1) return arrive_as_warp(empty);
     sync_warp();
-    if constexpr (PAIR > 1) {
-        if (lane() < PAIR) mbarrier_arrive_cluster(empty, lane());
-    } else {
-        if (lane() == 0) mbarrier_arrive(empty);
-    }
+    if (lane() < PAIR * ARRIVING_LANES) mbarrier_arrive_cluster(empty, lane() % PAIR);
+    if (ARRIVING_LANES == 32) mbarrier_arrive_cluster(empty, 1 - lane() % PAIR);
 }
 
 // Where a warpgroup's operands are in slot 0. The shuffles stop ptxas from working that out again for each stage.
@@ -32,7 +29,7 @@ struct Descriptors {
 // One strip's product for one stage, on its way to the sums.
 struct Product {
     static constexpr int SPAN = StagedB::SPAN;
-    float sums[TILES_N][4], a_scales[2], b_scales[WARP_N / SPAN];
+    float sums[TILES_N][4], a_scales[2], b_scales[ceil_div(WARP_N, SPAN)];
     const float* columns;
     Mbarrier* empty;
 
@@ -40,8 +37,8 @@ struct Product {
                       const Ring<STAGES>& ring) {
         empty = ring.empty();
         if constexpr (BF16) return from.start(acc.sums[strip], ring.slot, strip, true);
-        if (!(X & 4)) from.start(sums, ring.slot, strip, false);
-        if (X & 2) sync_warp();
+        from.start(sums, ring.slot, strip, false);
+        sync_warp();  // ptxas would otherwise put the loads below between the MMAs, and stall them
         const Notes& notes = shared.notes[ring.slot];
         columns = notes.b.entries + acc.column / SPAN;
 #pragma unroll
@@ -49,7 +46,6 @@ struct Product {
             a_scales[half] = (notes.a.entries + acc.row(0) + quad())[strip * 16 * WARPS_M + 8 * half];
 #pragma unroll
         for (int s = 0; SPAN > 1 && s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
-        if (X & 4) sync_warp(), from.start(sums, ring.slot, strip, false);
     }
 
     // PENDING products were started after this one.
@@ -83,22 +79,18 @@ template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared
             products[1 - RUN % 2].finish<0>(acc.sums[0], true);
         }
     }
-    // Asking after the next stage early takes the barrier's latency out of the gap between two MMAs.
-    bool arrived = false;
-#pragma unroll {{ 4 if plan.x // 8 % 2 else 2 if plan.x % 2 else 1 }}
-
-    for (; left > 0; --left) {
-        if (!arrived) ring.wait_full();
+    // Unrolled, the wait for the next stage overlaps this one's scaling.
+    constexpr int UNROLL = RUN == 1 && STRIPS == TILES_M ? 4 : 1;
+#pragma unroll UNROLL
+    for (; left > 0; --left, ring.advance()) {
+        ring.wait_full();
         if constexpr (STRIPS == 0) release(ring.empty());
 #pragma unroll
         for (int i = 0; i < STRIPS; ++i) {
             Product product;
             product.start(acc, i, from, shared, ring);
-            if (X & 32 && i == STRIPS - 1) ring.advance(), arrived = mbarrier_test(ring.full(), ring.phase);
             product.finish<0>(acc.sums[i], i == STRIPS - 1);
         }
-        if (!(X & 32) || !STRIPS) ring.advance();
-        if (X & 16) arrived = mbarrier_test(ring.full(), ring.phase);
     }
 }
 

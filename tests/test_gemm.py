@@ -18,8 +18,8 @@ pytest_plugins = "call_fixtures"
 
 @formats("float32", "packed", "packed-float32", "float32-rows", "float32-32x32", "mxfp8", "mxfp4", "bf16")
 def test_formats_in_every_layout(device, verify, kernel, setenv, name):
-    if kernel == "tile":  # the largest that SM12x has room for
-        setenv(TILE="128x96" if name in ("float32-rows", "float32-32x32", "mxfp8") else "128x128")
+    if kernel == "tile":  # SM12x has no room for the largest tile beside many scales
+        setenv(TILE="128x128" if name in ("float32", "packed", "packed-float32", "mxfp4", "bf16") else "128x96")
     for layout, m in (("mn", ROWS[kernel]), ("row", 5), ("strided", 11)):
         verify(testing.dense(m, N, K, device, FORMATS[name], layout=layout))
 
@@ -155,7 +155,7 @@ def test_output_through_tma(play, verify):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("share", range(8))
-@pytest.mark.parametrize("name", ["float32", "mxfp4"])
+@pytest.mark.parametrize("name", ["float32", "mxfp4", "bf16"])
 def test_every_tile_and_option(device, verify, name, share):
     """A seeded sample that has every tile, with each option that it takes, whether or not the planner likes it."""
     formats = FORMATS[name]

@@ -37,7 +37,7 @@ def test_gemms(device, verify, setenv, settings, seed):
     draw, wide = random.Random(seed), seed >= 6
     setenv(KERNEL=("stream", "tile")[seed % 2], NUM_SMS=draw.choice([None, 1, 2, 7]))
     if not wide or draw.random() < 0.5:
-        setenv(SPLIT=1, TILE=draw.choice(["64x128", "128x128"][: 1 + wide]) if seed % 2 else None)
+        setenv(SPLIT=1, TILE=draw.choice(["64x128", "128x96"][: 1 + wide]) if seed % 2 else None)
     grouping = ("dense", "masked", "contiguous")[seed // 2 % 3]
     n, k = (draw.randint(1, 700), 32 * draw.randint(1, 70)) if wide else (N, K)
     shared = {"n": n, "k": k, "device": device}

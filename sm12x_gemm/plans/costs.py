@@ -9,7 +9,7 @@ from math import gcd, hypot
 from ..gpus import Gpu
 from ..problems import GemmProblem
 from .base import align, ceil_div
-from .gemm import b_block_bytes, expected_work, k_blocks
+from .gemm import b_block_bytes, expected_work, is_regular, k_blocks
 from .stream import StreamPlan
 from .tile import TilePlan
 
@@ -45,6 +45,8 @@ def _stream(plan: StreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memor
     imbalance = 0.15 * memory * (each * gpu.sms / blocks - 1)
     last_wave = 0.03 * memory * plan.blocks_per_sm / each if each > plan.blocks_per_sm else 0
     setting_up = 1 + 0.7 * (plan.split > 1) + 5.4e-4 * plan.stages * plan.block_m * rows + 0.03 * plan.stages
+    # Unpacking FP4 leaves no idle issue slots to hide the start and end of each tile in.
+    setting_up += 0.03 * each * plan.threads / 32 if problem.b_type == "e2m1" else 0
     passes = ceil_div(expected_work(problem)[1], plan.block_m)
     return setting_up + passes * hypot(memory, waiting, adding_up) + imbalance + last_wave
 
@@ -57,12 +59,13 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
     strips = ceil_div(height, 16 * plan.warps_m) if plan.wgmma else 1
     if plan.wgmma:
         mma = 0.79 * align(height, 64) * plan.block_n / rate * (1 + 15.6 / warp_n)
-        chain = 0.124 if plan.run > 1 else strips * (0.057 + 1.44e-3 * warp_n)
+        chain = 0.124 if plan.run > 1 else strips * (0.05 + 1.3e-3 * warp_n)
     else:
         mma = plan.block_m * plan.block_n / rate * (0.72 + 5.8 * (plan.warps_m / plan.block_m + 1 / warp_n))
         mma *= 1 + 0.5 / gcd(warp_n, 128)  # a tile that straddles weight blocks has more scales to apply
         chain = max(0.124, 0.7 / plan.stages)
-    loads = (height * 128 + plan.block_n * b_block_bytes(problem)) / (SM12X_L2_RATE if gpu.is_sm12x else L2_RATE)
+    loaded = (height if is_regular(problem) else plan.block_m) * 128 + plan.block_n * b_block_bytes(problem)
+    loads = loaded / (SM12X_L2_RATE if gpu.is_sm12x else L2_RATE)
     step = _slowest(mma, chain, loads) * (1.035 if plan.wgmma and each > 2 and not plan.paired else 1)
 
     outputs = height * plan.block_n
@@ -77,7 +80,8 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
 
 def cost(plan: StreamPlan | TilePlan, problem: GemmProblem, gpu: Gpu) -> float:
     groups, rows = expected_work(problem)
-    moved = groups * (k_blocks(problem) * (problem.n * b_block_bytes(problem) + rows * 128) + 2 * rows * problem.n)
+    read = rows if is_regular(problem) else align(rows, plan.block_m)  # tiles load a group's dead rows too
+    moved = groups * (k_blocks(problem) * (problem.n * b_block_bytes(problem) + read * 128) + 2 * rows * problem.n)
     blocks, memory = plan.tiles(problem) * plan.cluster, moved / (gpu.read_gb_s * 1e3)
     if isinstance(plan, StreamPlan):
         time = _stream(plan, problem, gpu, blocks, memory)

@@ -1,7 +1,7 @@
 """What the plans of the two GEMM kernels share."""
 
 import struct
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 from ..gpus import Gpu
@@ -63,7 +63,6 @@ class GemmPlan(Plan):
     block_n: int
     split: int  # blocks of a cluster that share K
     stages: int
-    x: int = field(default=0, kw_only=True)
 
     @property
     def folder(self) -> str:

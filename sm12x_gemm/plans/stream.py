@@ -43,7 +43,7 @@ class StreamPlan(GemmPlan):
             if scales:
                 count = rows if scales.rows == 1 else ceil_div(8 * rows, scales.rows)
                 stage += count * (1 if scales.type == "packed" else 128 // scales.depth)
-                pointers += count
+                pointers += count + (8 if scales.depth == 32 else 0)  # and each MMA's own product
         return self.stages * stage + 2 * pointers + 2 * weights * tokens + (40 if is_regular(self.gemm) else 48)
 
     @cached_property
@@ -70,12 +70,13 @@ class StreamPlan(GemmPlan):
 
 
 def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
-    """Every plan that can run the problem and gives each warp some of K."""
+    """The plans that can run the problem, less those that are never fast."""
     gemm, blocks = compiled_part(problem), max(1, k_blocks(problem))
     for block_m, warp_n, warps_n, warps_k, split, stages in product(
         (8, 16), (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 8), (1, 2, 3, 4)
     ):
-        if (
+        run = warps_k * stages  # K blocks of a row that are asked for together
+        runs_well = (
             4 <= warps_n * warps_k <= 16
             and warps_k * split <= blocks
             and stages <= ceil_div(blocks, warps_k * split)
@@ -83,8 +84,9 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
             and stages * (warp_n + block_m) <= 128
             and (stages == 1 or warps_n * warps_k < 16)
             and (stages > 1 or problem.b_type != "e2m1" or blocks < 2 * warps_k * split)  # FP4 stages are half as big
-            and (is_regular(problem) or (stages <= 2 and warp_n <= 32))
-        ):
-            plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
-            if plan.fits(gpu):
-                yield plan
+            # Many experts' weights go at the speed of memory, which likes small blocks that read long runs.
+            and (is_regular(problem) or (stages <= 2 and warp_n <= 32 and run >= min(4, blocks // 2)))
+        )
+        plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
+        if runs_well and plan.fits(gpu):
+            yield plan
