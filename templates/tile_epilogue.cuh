@@ -30,6 +30,8 @@ DEVICE void write_row(const Gemm& p, const Accumulator& acc, const Tile& tile, i
 DEVICE void stage_strip(const Params& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp, int i) {
     constexpr int BOXES = WARP_N / 64;
     const auto boxes = &shared.staging[warp][i * BOXES];
+    // The tile adds nothing, but stops ptxas from holding these addresses in registers through the main loop.
+    const int own = swizzled<128>(lane() % 16, lane() / 16) + (tile.rows >> 31);
 #pragma unroll
     for (int j = 0; j < TILES_N; j += 2) {
         u32 pairs[4];
@@ -38,7 +40,7 @@ DEVICE void stage_strip(const Params& p, Shared& shared, const Accumulator& acc,
             const float* pair = &acc.sums[i][j + m / 2][m % 2 * 2];
             pairs[m] = pack_pair<OUT>(pair[0] * SUM_GAIN, pair[1] * SUM_GAIN);
         }
-        stmatrix_x4(boxes[j / 8] + swizzled<128>(lane() % 16, j % 8 + lane() / 16), pairs);
+        stmatrix_x4(boxes[0] + (own ^ j % 8 * 16) + j / 8 * sizeof(boxes[0]), pairs);
     }
     fence_proxy_async();
     sync_warp();

@@ -79,8 +79,8 @@ template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared
             products[1 - RUN % 2].finish<0>(acc.sums[0], true);
         }
     }
-    // Unrolled, the wait for the next stage overlaps this one's scaling.
-    constexpr int UNROLL = RUN == 1 && STRIPS == TILES_M ? 4 : 1;
+    // Unrolled, the wait for the next stage overlaps this one's scaling. Any further, and ptxas spills.
+    constexpr int UNROLL = RUN > 1 || STRIPS < TILES_M || StagedB::SPAN == 1 ? 1 : SHARED_ROWS ? 2 : 4;
 #pragma unroll UNROLL
     for (; left > 0; --left, ring.advance()) {
         ring.wait_full();

@@ -169,6 +169,13 @@ def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
     assert not {scales: count for scales, count in counts.items() if count > limit}
 
 
+def test_hoppers_widest_tiles_do_not_spill():
+    """Their sums and one product take nearly all registers, and a spill there costs a tenth of the speed."""
+    tiles = [plans.plan(problem, H100) for problem in (gemm(4096), gemm(16384, grouping="indexed", groups=8))]
+    assert all(plan.block_m * plan.block_n > 128 * 128 for plan in tiles)
+    assert not any(in_parallel(lambda plan: listing(plan, H100.arch).find("LDL|STL"), tiles).values())
+
+
 def check_compiles(some_plans, gpu, compiler):
     cubins = in_parallel(compiler.compile, [plan.source(Target.of(gpu.arch)) for plan in some_plans])
     assert all(source.entry.encode() in cubin for source, cubin in cubins.items())

@@ -84,7 +84,7 @@ class TilePlan(GemmPlan):
     def run(self) -> int:
         """How many stages the wgmma core overlaps, which takes a second product's registers."""
         has_room = self.block_m == 16 * self.warps_m and 3 * self.wgmma_n // 2 + 30 <= self.thread_registers
-        return 4 if has_room and self.stages >= 3 and self.gemm.sfa else 1
+        return 4 if has_room and self.stages >= 3 and self.gemm.sfb and self.gemm.sfb.rows > 1 else 1
 
     @property
     def smem_bytes(self) -> int:
