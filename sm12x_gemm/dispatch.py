@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from . import manifest, plans, runtime, tuning
 from .checks import Arguments
@@ -146,7 +147,7 @@ def run(
     hint: int = 0,
 ) -> None:
     """`options` are literals, which torch.compile takes as constants; `hint` may vary in a compiled graph."""
-    if torch.compiler.is_compiling():
+    if is_compiling():
         torch.ops.sm12x_gemm.run(name, call, inputs, outputs, f"{_constant(options)}", hint)
     else:
         _run(name, call, inputs + outputs, options, hint)

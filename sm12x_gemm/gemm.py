@@ -48,7 +48,8 @@ def fp8_gemm_nt(
     epilogue: None = None,
 ) -> None:
     """d = c + a @ b.T, for FP8 a [M, K] and FP8 or FP4 b [N, K]."""
-    refuse_unsupported("fp8_gemm_nt", alpha=alpha, epilogue=epilogue)
+    if alpha is not None or epilogue is not None:
+        refuse_unsupported("fp8_gemm_nt", alpha=alpha, epilogue=epilogue)
     _fp8("fp8_gemm_nt", "dense", a, b, c, d, None, 0, recipe, recipe_a, recipe_b)
 
 

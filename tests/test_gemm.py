@@ -19,7 +19,7 @@ pytest_plugins = "call_fixtures"
 @formats("float32", "packed", "packed-float32", "float32-rows", "float32-32x32", "mxfp8", "mxfp4", "bf16")
 def test_formats_in_every_layout(device, verify, kernel, setenv, name):
     if kernel == "tile":  # SM12x has no room for the largest tile beside many scales
-        setenv(TILE="128x128" if name in ("float32", "packed", "packed-float32", "mxfp4", "bf16") else "128x96")
+        setenv(TILE="128x128" if name in ("float32", "packed", "packed-float32", "bf16") else "128x96")
     for layout, m in (("mn", ROWS[kernel]), ("row", 5), ("strided", 11)):
         verify(testing.dense(m, N, K, device, FORMATS[name], layout=layout))
 

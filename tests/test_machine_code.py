@@ -171,8 +171,10 @@ def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
 
 def test_hoppers_widest_tiles_do_not_spill():
     """Their sums and one product take nearly all registers, and a spill there costs a tenth of the speed."""
-    tiles = [plans.plan(problem, H100) for problem in (gemm(4096), gemm(16384, grouping="indexed", groups=8))]
-    assert all(plan.block_m * plan.block_n > 128 * 128 for plan in tiles)
+    problems = gemm(4096), gemm(16384, grouping="indexed", groups=8)
+    every = [plan for problem in problems for plan in plans.possible(problem, H100)]
+    tiles = [plan for plan in every if plan.block_m == 256 and plan.paired and plan.staged]
+    assert len(tiles) == 2
     assert not any(in_parallel(lambda plan: listing(plan, H100.arch).find("LDL|STL"), tiles).values())
 
 

@@ -14,7 +14,7 @@ GemmPlan = StreamPlan | TilePlan
 
 MAX_KERNELS = 8  # for one weight shape and scale layout
 # Row counts, and how much they matter: most steps decode a few dozen rows, and the rest are full prefill chunks.
-TRAFFIC = {16: 3, 32: 3, 64: 3, 128: 4, 4096: 4} | dict.fromkeys((96, 192, 256, 384, 512, 640, 1024, 1100, 2500), 1)
+TRAFFIC = {16: 3, 32: 3, 64: 3, 128: 4, 4096: 8} | dict.fromkeys((96, 192, 256, 384, 512, 640, 1024, 1100, 2500), 1)
 WORTH_A_KERNEL = 0.99
 
 

@@ -59,17 +59,19 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
     strips = ceil_div(height, 16 * plan.warps_m) if plan.wgmma else 1
     if plan.wgmma:
         mma = 0.79 * align(height, 64) * plan.block_n / rate * (1 + 15.6 / warp_n)
-        chain = 0.124 if plan.run > 1 else strips * (0.05 + 1.3e-3 * warp_n)
+        chain = 0.124 if plan.run > 1 else strips * (0.05 + 1.2e-3 * warp_n)
     else:
         mma = plan.block_m * plan.block_n / rate * (0.72 + 5.8 * (plan.warps_m / plan.block_m + 1 / warp_n))
         mma *= 1 + 0.5 / gcd(warp_n, 128)  # a tile that straddles weight blocks has more scales to apply
         chain = max(0.124, 0.7 / plan.stages)
     loaded = (height if is_regular(problem) else plan.block_m) * 128 + plan.block_n * b_block_bytes(problem)
     loads = loaded / (SM12X_L2_RATE if gpu.is_sm12x else L2_RATE)
-    step = _slowest(mma, chain, loads) * (1.035 if plan.wgmma and each > 2 and not plan.paired else 1)
+    step = _slowest(mma, chain, loads)
+    if plan.wgmma and each > 2 and not plan.paired:
+        step *= 1.035  # over several waves, blocks drift apart and share less of what they load
 
     outputs = height * plan.block_n
-    epilogue = 0.12 + outputs * (2.75e-5 if plan.staged else 4e-5) * (0.35 + 0.65 * strips)
+    epilogue = 0.12 + outputs * (2.75e-5 if plan.staged else 5e-5) * (0.7 + 0.3 * strips)
     setting_up = 1.5 + 0.52 * plan.paired + 0.005 * plan.block_m
     if plan.split > 1:
         epilogue += 0.8 + 2.3e-4 * outputs
