@@ -94,13 +94,20 @@ DEVICE void prefetch_l2(const void* p, u32 bytes) {
 // The same for the line that holds p.
 DEVICE void prefetch_line(const void* p) { asm volatile("prefetch.global.L2 [%0];" :: "l"(p) : "memory"); }
 
-// ---- Threads. The whole warp calls the shuffles and the ballot.
+// ---- Threads. The whole warp calls the shuffles, the ballot and elect().
 
 DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); }
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
+
+// True in one lane. Under `lane() == 0`, ptxas wraps each TMA instruction in a loop over the active lanes.
+DEVICE bool elect() {
+    u32 chosen;
+    asm volatile("{\n .reg .pred p;\n elect.sync _|p, 0xffffffff;\n selp.u32 %0, 1, 0, p;\n }" : "=r"(chosen));
+    return chosen;
+}
 
 // Barrier `id` (1 to 15), for `threads` threads in whole warps.
 DEVICE void sync_named(int id, int threads) { asm volatile("bar.sync %0, %1;" :: "r"(id), "r"(threads) : "memory"); }

@@ -1,21 +1,15 @@
-// A ring of shared-memory slots that producer warps fill and consumer warps drain.
-
-// One lane speaks for its warp. Racecheck cannot follow that, so its test sets this to 32.
-constexpr int ARRIVING_LANES = 1;
-
-DEVICE void arrive_as_warp(Mbarrier* bar) {
-    sync_warp();
-    if (lane() < ARRIVING_LANES) mbarrier_arrive(bar);
-}
+// A ring of shared-memory slots that producer warps fill and consumer warps drain. Every lane arrives for itself,
+// which is no slower than one arriving for its warp, and is an order that racecheck can follow.
 
 template <int SLOTS> struct RingBarriers {
     Mbarrier full[SLOTS], empty[SLOTS];
 
-    // A slot is full when the lane that starts TMA has arrived, and `publishers` warps.
-    DEVICE void init(int publishers, int consumers) {
+    // A slot is full when the lane that starts TMA has arrived, and `publishers` warps. It is empty when
+    // `consumers` warps have, and `remote` threads of another block.
+    DEVICE void init(int publishers, int consumers, int remote = 0) {
         for (int slot = 0; slot < SLOTS; ++slot) {
-            mbarrier_init(&full[slot], 1 + publishers * ARRIVING_LANES);
-            mbarrier_init(&empty[slot], consumers * ARRIVING_LANES);
+            mbarrier_init(&full[slot], 1 + 32 * publishers);
+            mbarrier_init(&empty[slot], 32 * consumers + remote);
         }
         fence_proxy_async();
     }
@@ -37,12 +31,12 @@ template <int SLOTS> struct Ring {
     }
 
     // A producer warp has written its share of the slot with ordinary stores.
-    DEVICE void publish() const { arrive_as_warp(full()); }
+    DEVICE void publish() const { mbarrier_arrive(full()); }
 
     // A consumer warp has read the slot. Without the fence, TMA could refill it under a load still in flight.
     DEVICE void release() const {
         fence_proxy_async();
-        arrive_as_warp(empty());
+        mbarrier_arrive(empty());
     }
 };
 

@@ -16,12 +16,24 @@ template <ScaleType TYPE, int ROWS_, int DEPTH> struct Scales {
         return base + group * strides.group + u64(u32(row) / ROWS) * strides.row;
     }
 
+    static DEVICE const u8* find_block(const u8* row, const ScaleStrides& strides, u32 block) {
+        return row + u64(block * PER_BLOCK / (TYPE == ScaleType::packed ? 4 : 1)) * strides.k;
+    }
+
+    // How far the next block's scales lie beyond this one's.
+    static DEVICE u64 step_after(const ScaleStrides& strides, u32 block) {
+        return u64(TYPE == ScaleType::packed && DEPTH == 128 ? block % 4 == 3 : WORDS) * strides.k;
+    }
+
     DEVICE void fetch(const u8* row, const ScaleStrides& strides, int block) {
+        fetch_from(find_block(row, strides, block), strides, block);
+    }
+
+    DEVICE void fetch_from(const u8* first, const ScaleStrides& strides, int block) {
 #pragma unroll
         for (int j = 0; j < WORDS; ++j) {
-            u32 index = TYPE == ScaleType::packed ? u32(block) * PER_BLOCK / 4 : block * PER_BLOCK + j;
-            if (WORDS == 4 && COUNT % 4) index = min(index, u32(COUNT - 1));
-            const u8* at = row + u64(index) * strides.k;
+            const bool past_k = COUNT % 4 && j >= COUNT % 4 && block == COUNT / 4;
+            const u8* at = first + u64(past_k ? 0 : j) * strides.k;
             if constexpr (TYPE == ScaleType::e8m0) raw[j] = load(at);
             else if constexpr (TYPE == ScaleType::bf16) raw[j] = load(reinterpret_cast<const u16*>(at));
             else if constexpr (TYPE != ScaleType::none) raw[j] = load(reinterpret_cast<const u32*>(at));

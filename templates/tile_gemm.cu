@@ -16,15 +16,15 @@ constexpr bool SHARED_ROWS = GROUPING == Grouping::indexed || GROUPING == Groupi
 
 // One side's scales for one K block, as the consumers want them: UE8M0 bytes for the MMA, or floats.
 // Each of the COUNT entries serves SPAN rows.
-template <class Source, bool HARDWARE, int EXTENT, int SPAN_> struct alignas(16) StagedScales {
+template <class Source_, bool HARDWARE, int EXTENT, int SPAN_> struct alignas(16) StagedScales {
+    using Source = Source_;
     static constexpr int SPAN = SPAN_, COUNT = EXTENT / SPAN, IN_SOFTWARE = HARDWARE ? 0 : Source::PER_BLOCK;
-    static constexpr int EACH = Source::PER_BLOCK ? ceil_div(COUNT, SCALE_THREADS) : 0;
+    static constexpr int WORDS = COUNT * Source::WORDS;
     using Entry = typename Choose<HARDWARE, typename Choose<Source::PER_BLOCK == 4, u32, u8>::Type, float>::Type;
 
     Entry entries[(IN_SOFTWARE ? IN_SOFTWARE : 1) * COUNT];
 
     DEVICE void put(int entry, const Source& scales, int block) {
-        if (entry >= COUNT) return;
         if constexpr (HARDWARE) entries[entry] = scales.bytes(block);
 #pragma unroll
         for (int j = 0; j < IN_SOFTWARE; ++j) entries[j * COUNT + entry] = scales.value(block, j);
@@ -67,6 +67,7 @@ DEVICE int end_block() { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; 
 /*% include "tile_wgmma.cuh" if plan.wgmma else "tile_mma.cuh" %*/
 /*% include "tile_epilogue.cuh" %*/
 /*% include "tile_load.cuh" %*/
+/*% include "tile_scales.cuh" %*/
 
 DEVICE void consume(const Params& p, Shared& shared, int warp) {
     Ring<STAGES> ring{shared.barriers};
@@ -77,6 +78,7 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
         Accumulator acc = {warp % WARPS_M, warp / WARPS_M * WARP_N, {}};
         multiply(acc, shared, ring, tile.rows);
         write_tile(p, shared, acc, tile, warp);
+        sync_warp();  // lets ptxas see that the warp is together again, which shortens the main loop
     }
     if (STAGED && lane() == 0) tma_store_wait<0>();
 }
@@ -87,7 +89,7 @@ sm12x_tile_gemm(const __grid_constant__ Params p) {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(&p.a), prefetch_tensor_map(&p.b);
-        shared.barriers.init(SCALE_THREADS / 32, CONSUMERS * PAIR);
+        shared.barriers.init(SCALE_THREADS / 32, CONSUMERS, CONSUMERS * (PAIR - 1));
     }
     if constexpr (PAIR > 1) sync_cluster();
     else sync_block();
@@ -97,7 +99,7 @@ sm12x_tile_gemm(const __grid_constant__ Params p) {
         setmaxnreg_dec<{{ plan.registers[0] }}>();
 /*% endif %*/
         if (warp == CONSUMERS) load_operands(p, shared);
-        else load_scales(p.gemm, shared, threadIdx.x - (THREADS - SCALE_THREADS));
+        else load_scales(p.gemm, shared, warp - CONSUMERS - 1);
     } else {
 /*% if plan.registers %*/
         setmaxnreg_inc<{{ plan.registers[1] }}>();

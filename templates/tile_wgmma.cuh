@@ -4,12 +4,11 @@
 constexpr float SUM_GAIN = 1;
 constexpr int RUN = {{ plan.run }};  // stages whose MMAs overlap the scaling of the one before
 
-// Only wgmma read what TMA wrote, and it has finished, so this needs no fence.
+// Only wgmma read what TMA wrote, and it has finished for the whole warp. So this needs no fence, and one lane can
+// tell the other block of a pair, which writes nothing else here.
 DEVICE void release(Mbarrier* empty) {
-    if constexpr (PAIR == 1) return arrive_as_warp(empty);
-    sync_warp();
-    if (lane() < PAIR * ARRIVING_LANES) mbarrier_arrive_cluster(empty, lane() % PAIR);
-    if (ARRIVING_LANES == 32) mbarrier_arrive_cluster(empty, 1 - lane() % PAIR);
+    mbarrier_arrive(empty);
+    if (PAIR > 1 && lane() == 0) mbarrier_arrive_cluster(empty, 1 - blockIdx.x % 2);
 }
 
 // Where a warpgroup's operands are in slot 0. The shuffles stop ptxas from working that out again for each stage.
@@ -79,8 +78,8 @@ template <int STRIPS> DEVICE void multiply_strips(Accumulator& acc, const Shared
             products[1 - RUN % 2].finish<0>(acc.sums[0], true);
         }
     }
-    // Unrolled, the wait for the next stage overlaps this one's scaling. Any further, and ptxas spills.
-    constexpr int UNROLL = RUN > 1 || STRIPS < TILES_M || StagedB::SPAN == 1 ? 1 : SHARED_ROWS ? 2 : 4;
+    // Unrolled, the wait for the next stage overlaps this one's scaling.
+    constexpr int UNROLL = RUN > 1 || STRIPS < TILES_M || StagedB::SPAN == 1 ? 1 : 4;
 #pragma unroll UNROLL
     for (; left > 0; --left, ring.advance()) {
         ring.wait_full();

@@ -24,6 +24,14 @@ def test_formats_in_every_layout(device, verify, kernel, setenv, name):
         verify(testing.dense(m, N, K, device, FORMATS[name], layout=layout))
 
 
+@formats("packed", "float32-32x32", "packed-mxfp8", "mxfp4")
+@pytest.mark.parametrize("split", [1, 2])
+def test_more_k_blocks_than_the_tile_kernel_holds_scales_for(device, verify, setenv, name, split):
+    """35 blocks, so that the second half starts inside a packed word, and the last ends inside a block."""
+    setenv(KERNEL="tile", TILE="64x64", SPLIT=split, NUM_SMS=2)
+    verify(testing.dense(20, 136, 4384, device, FORMATS[name], layout="row" if split == 1 else "mn"))
+
+
 @pytest.mark.parametrize("name", ["float32-packed", "float32-bfloat16", "packed-mxfp8", "float32-fp4"])
 def test_mixed_formats(device, verify, name):
     verify(testing.dense(3, N, K, device, FORMATS[name]))

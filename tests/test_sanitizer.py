@@ -10,8 +10,6 @@ import torch
 
 import sm12x_gemm
 from sm12x_gemm import plans, runtime, selftest, testing
-from sm12x_gemm.jit.source import render
-from sm12x_gemm.plans import base
 from sm12x_gemm.problems import GemmProblem
 
 SMALL = selftest.Sizes(n=520, k=1056, few_rows=5, many_rows=300, keys=1500)
@@ -25,25 +23,14 @@ def test_it_finds_nothing(tool):
     options = ["--tool", tool, "--kernel-name", "kns=sm12x_", "--error-exitcode", "9", "--print-limit", "40"]
     # Without torch's pool each tensor is an allocation of its own, whose edges memcheck knows.
     variables = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    command = [sanitizer, *options, "--report-api-errors", "no", sys.executable, __file__, tool]
+    command = [sanitizer, *options, "--report-api-errors", "no", sys.executable, __file__]
     done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert done.returncode == 0 and "all right" in done.stdout and " 0 errors" in done.stdout.replace("(", " "), (
         done.stdout[-20000:] + done.stderr[-2000:]
     )
 
 
-def every_lane_arrives(text):
-    """Racecheck does not carry the order of __syncwarp() on through one lane's arrival at a barrier.
-
-    It would report each hand-over of a slot. With this change it still checks all that the rings are meant to order.
-    """
-    assert "RingBarriers" not in text or "ARRIVING_LANES = 1;" in text
-    return text.replace("ARRIVING_LANES = 1;", "ARRIVING_LANES = 32;")
-
-
-def main(tool):
-    if tool == "racecheck":
-        base.render = lambda *args, **values: every_lane_arrives(render(*args, **values))
+def main():
     device, selftest.SIZES = torch.device("cuda", 0), SMALL
     sm12x_gemm.set_num_sms(8)  # so that blocks go round their rings and take several tiles
     assert not [result for result in selftest.run(device) if result.failure]
@@ -60,4 +47,4 @@ def main(tool):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main()

@@ -46,6 +46,7 @@ void prefetch_l2(const void* p, u32 bytes);
 u32 shuffle(u32 value, int lane);
 u32 shuffle_xor(u32 value, int mask);
 u32 ballot(bool vote);
+bool elect();
 void sync_warp();
 void sync_block();
 void sync_named(int id, int threads);

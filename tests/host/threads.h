@@ -209,3 +209,6 @@ u32 ballot(bool vote) {
     });
     return mine;
 }
+
+// PTX does not say which lane, so no kernel may count on lane 0.
+bool elect() { return ballot(true) && threadIdx.x % 32 == 19; }
