@@ -53,6 +53,9 @@ class Arguments:
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.call}: {message}")
 
+    def rename(self, old: str, new: str) -> None:
+        self.tensors = {new if name == old else name: tensor for name, tensor in self.tensors.items()}
+
     def tensor(self, name: str, dtypes: Sequence[torch.dtype], *dims: int) -> Tensor:
         require(self.call, name, self.tensors[name], tuple(dtypes), dims)
         return self.tensors[name]

@@ -17,7 +17,7 @@ from .checks import Arguments
 from .environment import environment
 from .jit.driver import TensorMapShape
 from .plans.base import Plan
-from .problems import Problem
+from .problems import Problem, any_m
 from .settings import get_pdl, state
 
 
@@ -64,7 +64,7 @@ def operation(inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Callable[[Ca
 
 def _warm_up(problem: Problem, held: runtime.Runtime) -> Plan:
     """Loads the kernels for every M, since the others are about to follow, and returns any one of their plans."""
-    if (shape := manifest.any_m(problem)) not in held.warm:
+    if (shape := any_m(problem)) not in held.warm:
         every = (*plans.all_plans(problem, held.gpu), *tuning.all_tuned(problem, held.gpu))
         held.load_all(every)
         held.warm[shape] = every[0]

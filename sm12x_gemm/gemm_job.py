@@ -22,7 +22,6 @@ MAX_OUTPUTS = 1 << 37
 MAX_SCALE_STRIDE = (1 << 32) - 1  # in bytes
 
 SFA, SFB = "a's scales", "b's scales"
-_POINTERS = ("a", "b", SFA, SFB, "c", "d", "layout")
 _B_TYPES: dict[torch.dtype, ValueType] = {FP8: "e4m3", FP4: "e2m1", torch.bfloat16: "bf16"}
 
 
@@ -31,17 +30,6 @@ def _grouped(tensor: Tensor, grouping: Grouping, is_b: bool = False) -> Tensor:
     if tensor.dim() == 2:
         return tensor[None]
     return tensor.transpose(0, 1) if grouping == "batched" and not is_b else tensor
-
-
-def _check_layout(arguments: Arguments, grouping: Grouping, groups: int, m: int) -> None:
-    name = "masked_m" if grouping == "masked" else "grouped_layout"
-    # Under the caller's name for it.
-    named = Arguments(arguments.call, {name: arguments.tensors["layout"]}, ())
-    layout = named.tensor(name, [torch.int32], 1)
-    named.shape(name, *(((m,), "(an expert for each row)") if grouping == "indexed" else ((groups,), "(one a group)")))
-    named.contiguous(name)
-    if layout.device != (device := arguments.tensors["a"].device):
-        raise arguments.error(f"{name} is on {layout.device}, but must be on {device} with a.")
 
 
 def _tensor_map(name: str, tensor: Tensor, box_bytes: int, box_rows: int) -> Mapped:
@@ -123,8 +111,12 @@ def gemm(
         for name, scales in ((SFA, sfa), (SFB, sfb)):
             arguments.limit(f"a stride of {name} in bytes", max(byte_strides(scales)[1:]), MAX_SCALE_STRIDE)
 
+    arguments.rename("layout", layout := "masked_m" if grouping == "masked" else "grouped_layout")
     if grouping not in ("dense", "batched"):
-        _check_layout(arguments, grouping, groups, m)
+        arguments.tensor(layout, [torch.int32], 1)
+        length, reason = (m, "(an expert for each row)") if grouping == "indexed" else (groups, "(one a group)")
+        arguments.shape(layout, (length,), reason)
+        arguments.contiguous(layout)
     held = arguments.runtime
     if not d.numel() or not groups:
         return None
@@ -151,4 +143,5 @@ def gemm(
     launch = plan.launch(problem, held.gpu, sms, sms < held.sms)
     strides = (*byte_strides(a)[:2], *byte_strides(b)[:2], *c_strides, *d_strides, *scale_strides)
     maps = _tile_maps(plan, launch.height, a, b, d) if isinstance(plan, TilePlan) else []
-    return Job(plan, launch.grid, plan.arguments, _POINTERS, (*strides, m, groups, alignment, *launch[1:]), maps)
+    pointers = ("a", "b", SFA, SFB, "c", "d", layout)
+    return Job(plan, launch.grid, plan.arguments, pointers, (*strides, m, groups, alignment, *launch[1:]), maps)

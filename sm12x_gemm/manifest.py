@@ -4,22 +4,14 @@ import fcntl
 import json
 import warnings
 from contextlib import suppress
-from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from . import stored
 from .environment import environment
-from .problems import GemmProblem, PrenormProblem, Problem
+from .problems import Problem, any_m
 
 VERSION = 1
-
-
-def any_m(problem: Problem) -> Problem:
-    """The one that stands for `problem` at every number of rows, and so at every alignment and number of slices."""
-    if isinstance(problem, GemmProblem):
-        return replace(problem, m=1, alignment=128)
-    return replace(problem, m=1, splits=1) if isinstance(problem, PrenormProblem) else problem
 
 
 def record(problem: Problem) -> None:

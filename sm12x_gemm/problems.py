@@ -1,7 +1,7 @@
 """What a call asks for, with no tensor in it: hashable, and all that planning may look at."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Literal, TypeVar
 
 ValueType = Literal["e4m3", "e2m1", "bf16"]
 OutputType = Literal["bf16", "f16", "f32"]
@@ -81,3 +81,11 @@ class QuantiseProblem:
 
 
 Problem = GemmProblem | LogitsProblem | ScheduleProblem | PrenormProblem | QuantiseProblem
+_Problem = TypeVar("_Problem", bound=Problem)
+
+
+def any_m(problem: _Problem) -> _Problem:
+    """The one that stands for `problem` at every number of rows, and so at every alignment and number of slices."""
+    if isinstance(problem, GemmProblem):
+        return replace(problem, m=1, alignment=128)
+    return replace(problem, m=1, splits=1) if isinstance(problem, PrenormProblem) else problem

@@ -68,6 +68,7 @@ def checks(device: torch.device) -> dict[str, Callable[[], Any]]:
     for name in ("float32", "packed", "packed-float32", "mxfp8", "mxfp4", "bf16"):
         for rows in (few, many):
             add(f"dense, {rows} rows, {name}", testing.dense, rows, n, k, device, FORMATS[name])
+    add("dense, 1 row, float32", testing.dense, 1, n, k, device)  # on Hopper, `few` is too many for the stream kernel
     for rows in (few, many):
         counts = [0, 1, rows, 2, 0]
         add(f"masked, {rows} rows", testing.masked, counts, rows + 3, n, k, device, expected_m=rows)

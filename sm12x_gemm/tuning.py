@@ -15,9 +15,8 @@ from . import build, plans, stored
 from .environment import environment
 from .gpus import Gpu
 from .jit.cache import write_atomically
-from .manifest import any_m
 from .plans.base import Plan
-from .problems import GemmProblem, Problem
+from .problems import GemmProblem, Problem, any_m
 
 VERSION = 1
 

@@ -134,7 +134,7 @@ def test_no_call_writes_over_its_other_arguments(device, refuse):
     ragged.options["out"] = ragged.kv[0].view(torch.float32).view(-1, 128)[-2:]
     paged = testing.paged([128, 5], device)
     paged.options["out"] = paged.kv.view(-1).view(torch.float32)[:256].view(2, 128)
-    refuse(masked, "d overlaps")
+    refuse(masked, "d overlaps masked_m")
     refuse(prenorm, "sqr_sum overlaps d")
     refuse(ragged, "out overlaps kv")
     refuse(paged, "out overlaps kv_cache")

@@ -8,7 +8,9 @@ import torch
 from calls import ROWS, K, N, cache_parts, far, fill, int32, make_ones, on_gpu, twin, unguarded, with_part
 
 import sm12x_gemm
-from sm12x_gemm import reference, support, testing
+from sm12x_gemm import reference, runtime, support, testing
+from sm12x_gemm.bench.gemms import Dense
+from sm12x_gemm.bench.roofline import measure_read_gb_s
 from sm12x_gemm.jit import driver, nvrtc
 from sm12x_gemm.testing import FORMATS, Random, same_bits
 from sm12x_gemm.testing.checker import is_poison
@@ -285,7 +287,7 @@ def test_the_support_check_names_an_nvrtc_that_is_too_old(setenv, simulated, mon
     assert "Found: NVRTC 12.8.93" in reason
 
 
-# ---- Batch invariance, torch.compile
+# ---- Batch invariance, torch.compile, speed
 
 
 @pytest.mark.parametrize("shape", [(200, 672), on_gpu((4096, 4096))], ids=str)
@@ -311,3 +313,15 @@ def test_torch_compile_equals_eager(device):
     doubled = torch.compile(layer, fullgraph=True, backend="aot_eager")(case.a, case.b, d)
     assert same_bits(d, output(case))
     assert same_bits(doubled, case.d * 2)
+
+
+@pytest.mark.gpu
+def test_time_of_16_rows_is_close_to_that_of_reading_the_weights(device):
+    """37 us was too slow on SM120. At an RTX PRO 6000's bandwidth, this allows about 31."""
+    if (held := runtime.runtime_for(device)).gpu != held.card:
+        pytest.skip("another card's plans say nothing about speed")
+    case = Dense(16, 6144, 5120, device=device)
+    case.check(pdl=True)
+    # The best of several, as other test workers may use the GPU meanwhile.
+    least = min(case.time(pdl=True, rounds=1) for _ in range(20))
+    assert least < 1.5 * 6144 * 5120 / measure_read_gb_s(device) / 1e3

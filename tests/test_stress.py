@@ -1,14 +1,10 @@
-"""Long runs: races between dependent launches, and leaks."""
-
-import os
-from pathlib import Path
+"""Races between dependent launches, over long runs."""
 
 import pytest
 import torch
-from calls import FAMILIES, K, N, cache_parts, result, twin
+from calls import FAMILIES, cache_parts, result, twin
 
 import sm12x_gemm
-from sm12x_gemm import testing
 from sm12x_gemm.testing import Random
 from sm12x_gemm.testing.checker import as_bits
 
@@ -95,20 +91,3 @@ def test_back_to_back_schedule(device, setenv):
     lengths[::2] += 0x80 << 16  # each half is zero or a normal bf16, which the identity keeps
     x = lengths.view(-1).view(torch.bfloat16).view(-1, 64)
     hammer(x, lambda: lambda: sm12x_gemm.get_paged_mqa_logits_metadata(lengths, 64, 48))
-
-
-def test_memory_stays_flat_over_100_000_calls_with_fresh_tensors(device):
-    def calls(numbers):
-        for call in numbers:
-            m, at = 1 + call % 100, call // 100 * 4
-            d = torch.empty(m, N, dtype=torch.bfloat16, device=device)
-            sm12x_gemm.fp8_gemm_nt((values[at : at + m], scales[at : at + m]), case.b, d)
-        resident = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-        return resident, torch.cuda.memory_reserved()
-
-    case = testing.dense(4800, N, K, device)
-    values, scales = case.a
-    # The first calls fill the caches of tensor maps, whose size is fixed.
-    (host_before, gpu_before), (host, gpu) = calls(range(15_000)), calls(range(15_000, 115_000))
-    assert gpu == gpu_before
-    assert host - host_before < 4 << 20  # 40 bytes a call

@@ -5,9 +5,9 @@ from contextlib import contextmanager
 
 from ..environment import environment
 from ..gpus import Gpu
-from ..problems import GemmProblem, LogitsProblem, PrenormProblem, Problem, QuantiseProblem
+from ..problems import GemmProblem, LogitsProblem, PrenormProblem, Problem, QuantiseProblem, any_m
 from .base import Plan
-from .choice import GemmPlan, every_plan, gemm_candidates, gemm_plan, gemm_plans, shape_of
+from .choice import GemmPlan, every_plan, gemm_candidates, gemm_plan, gemm_plans
 from .logits import SchedulePlan, logits_plan
 from .overrides import overridden
 from .prenorm import prenorm_plan, prenorm_plans
@@ -42,7 +42,7 @@ def candidates(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
 
 def possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     """Every plan that can run the problem."""
-    shape = shape_of(problem)
+    shape = any_m(problem)
     return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False))
 
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ..gpus import Gpu
-from ..problems import GemmProblem
+from ..problems import GemmProblem, any_m
 from .costs import cost
 from .gemm import expected_work, is_contiguous
 from .stream import StreamPlan, stream_candidates
@@ -35,10 +35,6 @@ def streams(problem: GemmProblem, gpu: Gpu) -> bool:
 @lru_cache(maxsize=256)
 def every_plan(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPlan, ...]:
     return tuple(stream_candidates(shape, gpu) if stream else tile_candidates(shape, gpu))
-
-
-def shape_of(problem: GemmProblem) -> GemmProblem:
-    return replace(problem, m=0, alignment=128)
 
 
 def _cover(costs: list[list[float]], room: int) -> list[int]:
@@ -76,12 +72,12 @@ def menu(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPlan, ...]:
 
 
 def gemm_plan(problem: GemmProblem, gpu: Gpu) -> GemmPlan:
-    return min(menu(shape_of(problem), gpu, streams(problem, gpu)), key=lambda plan: cost(plan, problem, gpu))
+    return min(menu(any_m(problem), gpu, streams(problem, gpu)), key=lambda plan: cost(plan, problem, gpu))
 
 
 def gemm_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     kinds = [True] if problem.k == 0 else [True, False] if can_stream(problem) else [False]
-    return tuple(plan for stream in kinds for plan in menu(shape_of(problem), gpu, stream))
+    return tuple(plan for stream in kinds for plan in menu(any_m(problem), gpu, stream))
 
 
 def gemm_candidates(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
@@ -90,6 +86,6 @@ def gemm_candidates(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     rows = expected_work(problem)[1]
     for stream, suits in ((True, can_stream(problem) and rows <= 16), (False, problem.k > 0)):
         if suits:
-            rivals = every_plan(shape_of(problem), gpu, stream)
+            rivals = every_plan(any_m(problem), gpu, stream)
             plans += sorted(rivals, key=lambda plan: cost(plan, problem, gpu))[:8]
     return tuple(dict.fromkeys(plans))

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from ..environment import PREFIX, Environment
 from ..gpus import Gpu
-from ..problems import GemmProblem
-from .choice import GemmPlan, can_stream, every_plan, shape_of, streams
+from ..problems import GemmProblem, any_m
+from .choice import GemmPlan, can_stream, every_plan, streams
 from .costs import cost
 
 
@@ -24,7 +24,7 @@ def overridden(problem: GemmProblem, gpu: Gpu, wanted: Environment) -> GemmPlan 
 
     if stream and not can_stream(problem):
         raise refusal("KERNEL", kernel, "tile, as the result must not depend on the batch")
-    plans = list(every_plan(shape_of(problem), gpu, stream))
+    plans = list(every_plan(any_m(problem), gpu, stream))
     if wanted.tile:
         tiles = sorted({(plan.block_m, plan.block_n) for plan in plans})
         if wanted.tile not in tiles:
