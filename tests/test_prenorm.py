@@ -5,7 +5,9 @@ import torch
 from calls import far, on_gpu, padded
 
 import sm12x_gemm
-from sm12x_gemm import testing
+from sm12x_gemm import plans, testing
+from sm12x_gemm.plans.prenorm import prenorm_plans
+from sm12x_gemm.problems import PrenormProblem
 
 pytest_plugins = "call_fixtures"
 
@@ -19,6 +21,14 @@ def test_every_slice_is_written(device, verify, m, splits):
 @pytest.mark.parametrize(("n", "k"), [(8, 64), on_gpu(32, 4096), on_gpu(16, 28672)])
 def test_other_sizes(device, verify, n, k):
     verify(testing.prenorm(5, n, k, device, 2))
+
+
+@pytest.mark.parametrize("n", [24, on_gpu(40)])
+def test_every_plan(device, verify, n):
+    """The default takes the tallest only with thousands of rows."""
+    for plan in prenorm_plans(PrenormProblem(70, n, 704)):
+        with plans.forced(plan):
+            assert verify(testing.prenorm(70, n, 704, device, 2)) == plan
 
 
 def test_small_integers_come_out_exact(device):

@@ -41,7 +41,7 @@ def prenorm_plans(problem: PrenormProblem) -> tuple[PrenormPlan, ...]:
     return (
         PrenormPlan(n, k, 16, 1, 8, 8, 2),
         PrenormPlan(n, k, 16, 1, 8, 1, 2),
-        PrenormPlan(n, k, 64, 2, 8, 1, 2) if narrow else PrenormPlan(n, k, 64, 4, 2, 1, 2),
+        PrenormPlan(n, k, 64, 2, 8, 1, 1) if narrow else PrenormPlan(n, k, 64, 4, 2, 1, 2),
     )
 
 
