@@ -68,7 +68,8 @@ class TilePlan(GemmPlan):
     def registers(self) -> tuple[int, int] | None:
         """Of a producer and of a consumer thread, where an even share would leave consumers short."""
         if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
-            return (72, 216) if self.wgmma else (56, 224)
+            # Beside the widest tiles ptxas spills unless producers have more. Others need 224 to overlap two stages.
+            return (72, 216) if self.block_m * self.block_n > 128 * 128 else (56, 224)
         return None
 
     @property
