@@ -2,7 +2,7 @@
 
 import pytest
 
-from sm12x_gemm import plans
+from sm12x_gemm import ceil_div, plans
 from sm12x_gemm.gpus import GPUS, SM12X_NAMES
 from sm12x_gemm.plans.tile import TilePlan
 from sm12x_gemm.problems import GemmProblem
@@ -44,8 +44,8 @@ def busy_share(m, n, k, gpu):
     problem = GemmProblem(m, n, k)
     plan = plans.plan(problem, gpu)
     grid = plan.launch(problem, gpu, gpu.sms, False).grid
-    work = -(-m // plan.block_m) * -(-n // plan.block_n) * plan.split
-    busiest = -(-work // min(grid, gpu.sms))
+    work = ceil_div(m, plan.block_m) * ceil_div(n, plan.block_n) * plan.split
+    busiest = ceil_div(work, min(grid, gpu.sms))
     return work / (busiest * gpu.sms)
 
 
