@@ -73,6 +73,10 @@ class Benchmark:
         """The case as a client would send it to this library."""
         return case
 
+    def for_timing(self, case: Any) -> Any:
+        """The case as it is repeated, where that differs from the one that is checked."""
+        return case
+
     def alignment(self, library: Library) -> int:
         """That of the contiguous layouts."""
         return 128
@@ -122,7 +126,8 @@ class Benchmark:
 
     def graph(self, library: Library = OURS, pdl: bool = False) -> timing.Launch:
         """Replays `graph_length` calls, taking the copies in turn. It is valid while the benchmark lives."""
-        launches = [self.case(library, copy).bound(library.module) for copy in range(len(self.copies))]
+        cases = [self.for_timing(self.case(library, copy)) for copy in range(len(self.copies))]
+        launches = [case.bound(library.module) for case in cases]
         with library.settings(pdl, self.alignment(library)):
             return timing.capture(launches * (self.graph_length // len(launches)))
 

@@ -2,13 +2,19 @@
 
 constexpr int WGMMA_N = {{ plan.wgmma_n }};
 
-// The low half of the descriptor of a K-major tile with 128-byte swizzled rows. It counts in units of 16 bytes.
-DEVICE u32 wgmma_descriptor(const void* tile) { return shared_address(tile) >> 4 & 0x3fff | 1 << 16; }
+// Whether A and B have M and N contiguous, which only bf16 may. Such a tile is made of boxes of 64 x 64.
+/*% set transposes = plan.wgmma_transposes | default((false, false)) %*/
+constexpr bool WGMMA_TRANSPOSES[2] = { {{ transposes[0] }}, {{ transposes[1] }} };
+
+// The low half of the descriptor of a tile with 128-byte swizzled rows. It counts in units of 16 bytes.
+DEVICE u32 wgmma_descriptor(const void* tile, bool transposed = false) {
+    return shared_address(tile) >> 4 & 0x3fff | (transposed ? 64 * 128 / 16 : 1) << 16;
+}
 constexpr u64 DESCRIPTOR_HIGH = u64(1024 >> 4) << 32 | 1ull << 62;
 
 // Starts d = a b^T (+ d if `add`) on 64 x WGMMA_N, 32 bytes deep. Each warp gets 16 rows, laid out as by mma.sync.
 /*% set count = plan.wgmma_n // 2 %*/
-/*% for name, depth, extra in [("e4m3", 32, ""), ("bf16", 16, ", 0, 0")] %*/
+/*% for name, depth, extra in [("e4m3", 32, ""), ("bf16", 16, ", %d, %d" % transposes)] %*/
 DEVICE void wgmma_{{ name }}(float (&d)[WGMMA_N / 8][4], u64 a, u64 b, bool add) {
     asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %{{ count + 2 }}, 0;\n"
                  "wgmma.mma_async.sync.aligned.m64n{{ plan.wgmma_n }}k{{ depth }}.f32.{{ name }}.{{ name }} "
@@ -37,11 +43,13 @@ DEVICE void pin(float (&d)[WGMMA_N / 8][4]) {
 
 // Starts STEPS MMAs along K as one group. The whole warpgroup calls it.
 template <bool BF16_, int STEPS> DEVICE void wgmma_start(float (&d)[WGMMA_N / 8][4], u32 a, u32 b, bool add) {
+    // A step is 32 bytes along a row, or 16 lines down a box.
+    constexpr int A_STEP = WGMMA_TRANSPOSES[0] ? 128 : 2, B_STEP = WGMMA_TRANSPOSES[1] ? 128 : 2;
     pin(d);
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
-        const u64 from_a = DESCRIPTOR_HIGH | (a + 2 * step), from_b = DESCRIPTOR_HIGH | (b + 2 * step);
+        const u64 from_a = DESCRIPTOR_HIGH | (a + A_STEP * step), from_b = DESCRIPTOR_HIGH | (b + B_STEP * step);
         if constexpr (BF16_) wgmma_bf16(d, from_a, from_b, add || step);
         else wgmma_e4m3(d, from_a, from_b, add || step);
     }

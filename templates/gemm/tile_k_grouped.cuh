@@ -16,9 +16,10 @@ struct KRange {
             const int own = blocks_of(group);
             blocks = min(blocks + own, p.k_count), words = min(words + ceil_div(own, 4), p.k_count);
         }
-        start = min(int(warp_sum(blocks)), p.k_count);
-        count = shuffle(min(blocks_of(tile.group), p.k_count - start), 0);
-        start = min(start, p.k_count - 1);
+        const int before = warp_sum(blocks);
+        // The shuffles also keep these minima apart. Where NVRTC 13 joins them in one VIMNMX3, it drops a sign.
+        count = shuffle(clamp(p.k_count - before, 0, blocks_of(tile.group)), 0);
+        start = shuffle(min(before, p.k_count - 1), 0);
         first_word = min(int(warp_sum(words)), p.k_words - ceil_div(end(), 4));
     }
 

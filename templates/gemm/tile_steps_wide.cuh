@@ -18,6 +18,9 @@ DEVICE void load_a(StepsA& a, const u8* tile, int row, int i) {
                 const Words<2> run = *reinterpret_cast<const Words<2>*>(from + half * 8 * 128);
                 a[step][half] = even_fp8(run.w[0], run.w[1]), a[step][2 + half] = odd_fp8(run.w[0], run.w[1]);
             }
+        } else if constexpr (A_TRANSPOSED) {
+            const int first = row + i * STRIP_ROWS, line = first / 64 * 64 + lane() / 16 * 8 + lane() % 8;
+            ldmatrix_x4_trans(a[step], tile + swizzled<128>(line, first % 64 / 8 + lane() / 8 % 2) + step * 16 * 128);
         } else {
             ldmatrix_x4(a[step], from);
         }

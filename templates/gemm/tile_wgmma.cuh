@@ -16,8 +16,8 @@ struct Descriptors {
     u32 a, b;
 
     DEVICE Descriptors(const Shared& shared, const Accumulator& acc)
-        : a(shuffle(wgmma_descriptor(shared.operands[0].a + acc.row(0) / 64 * 64 * 128), 0)),
-          b(shuffle(wgmma_descriptor(shared.operands[0].b + acc.column * 128), 0)) {}
+        : a(shuffle(wgmma_descriptor(shared.operands[0].a + acc.row(0) / 64 * 64 * 128, A_TRANSPOSED), 0)),
+          b(shuffle(wgmma_descriptor(shared.operands[0].b + acc.column * 128, B_TRANSPOSED), 0)) {}
 
     DEVICE void start(float (&d)[TILES_N][4], int slot, int strip, bool add) const {
         const u32 offset = slot * u32(sizeof(Operands) / 16);

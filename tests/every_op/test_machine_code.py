@@ -158,6 +158,7 @@ VARIANTS = {
         gemm(256, "packed", grouping="masked", groups=32),
         gemm(4096, n=4099, k=1056, out_type="f32", accumulate=True, aligned=False),
         gemm(4096, "bf16", grouping="batched", groups=8, b_transposed=True),
+        gemm(4096, "bf16", a_transposed=True, b_transposed=True),
         gemm(4096, "fp4-fp4"),
         gemm(4096, "float32-rows", k=4096, grouping="k_grouped", groups=8, out_type="f32", accumulate=True),
     ],
@@ -221,6 +222,12 @@ def test_hoppers_widest_tiles_do_not_spill():
     tiles = [plan for plan in every if plan.block_m == 256 and plan.paired and plan.staged]
     assert len(tiles) == 2
     assert not any(in_parallel(lambda plan: listing(plan, H100.arch).find("LDL|STL"), tiles).values())
+
+
+def test_the_minima_of_groups_along_k_stay_apart_on_hopper():
+    """NVRTC 13.0 and 13.5 drop the sign of a negated operand when they join two, and the tiles then load zeros."""
+    plan = plans.plan(gemm(4096, "packed", k=4096, grouping="k_grouped", groups=8), H100)
+    assert not listing(plan, H100.arch).find("VIMNMX3")
 
 
 def check_compiles(some_plans, gpu, compiler):

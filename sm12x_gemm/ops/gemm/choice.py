@@ -41,7 +41,7 @@ def streams(problem: GemmProblem, gpu: Gpu) -> bool:
 
 @lru_cache(maxsize=256)
 def every_plan(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPlan, ...]:
-    return tuple(stream_candidates(shape, gpu) if stream else tile_candidates(shape, gpu))
+    return tuple(stream_candidates(shape, gpu) if stream else tile_candidates(shape, gpu, uses_wgmma(shape, gpu)))
 
 
 def allowed_plans(shape: GemmProblem, gpu: Gpu, stream: bool) -> list[GemmPlan]:
@@ -108,7 +108,9 @@ def _all_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
 @plans.possible.register
 def _possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     shape = problem.for_any_m()
-    return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False))
+    # Tuning files of version 0.1.0 may hold plans of the other core for a transposed B.
+    released = tile_candidates(shape, gpu, False) if shape.b_transposed and uses_wgmma(shape, gpu) else ()
+    return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False), *released)
 
 
 @plans.candidates.register

@@ -19,7 +19,7 @@ from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .problem import K_GROUPED_DEPTH, GemmProblem
 from .recipes import SFA, SFB, recipe_sizes
 from .regroup import side_by_side
-from .transpose import check_strides, k_major
+from .transpose import check_strides, k_major, loads_transposed
 
 MAX_TOTAL_K = 1 << 28
 
@@ -97,16 +97,21 @@ def _k_grouped_gemm(arguments: Arguments, groups: int, k: int, words: int, form:
         accumulate=c is not None,
         aligned=has_aligned_rows(d),
         invariant=environment().batch_invariant,
+        a_transposed=form == "bf16" and loads_transposed(a),
+        b_transposed=form == "bf16" and loads_transposed(b),
     )
     if not k:
         return [empty_k_launch(arguments, problem, operands._replace(a=("d", d), b=("d", d)))]
     launches: list[Launch] = []
-    ready_a, ready_b = (
-        side_by_side(arguments, name, mn, k, launches) if form == "nt" else k_major(arguments, name, values, launches)
-        for name, values, mn in (("a", a, m), ("b", b, n))
-    )
+
+    def ready(name: str, values: Tensor, mn: int, stays: bool) -> tuple[str, Tensor]:
+        if form == "nt":
+            return side_by_side(arguments, name, mn, k, launches)
+        return (name, values) if stays else k_major(arguments, name, values, launches)
+
+    operands = operands._replace(a=ready("a", a, m, problem.a_transposed), b=ready("b", b, n, problem.b_transposed))
     blocks = k // (64 if form == "bf16" else 128)
-    return [*launches, gemm_launch(arguments, problem, operands._replace(a=ready_a, b=ready_b), blocks, words)]
+    return [*launches, gemm_launch(arguments, problem, operands, blocks, words)]
 
 
 def checked_depths(call: str, ks: Any, multiple: int) -> list[int]:

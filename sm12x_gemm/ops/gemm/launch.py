@@ -1,5 +1,6 @@
 """Checks the arguments of any GEMM whose K is one for all rows, and turns them into launches."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from ...base.encoding import FP4, FP8
 from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, NVFP4_SCALES, SCALE_TYPES, ScaleFormat
 from ...core.arguments import Arguments
-from ...core.launch import Launch
+from ...core.launch import Launch, choose
 from ...core.operation import operation
 from . import nvfp4, recipes
 from .checks import check_outputs, check_scale_strides, value_type, view
@@ -20,7 +21,7 @@ from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .padding import zero_padding
 from .problem import K_MULTIPLES, MAX_GROUPS, MAX_K, NVFP4_K_MULTIPLE, GemmProblem, Grouping, Heads
 from .recipes import SFA, SFB
-from .transpose import check_strides, k_major
+from .transpose import TransposeProblem, check_strides, k_major, loads_transposed
 
 _VALUE_DTYPES = {"fp8": (FP8, FP4), "nvfp4": FP4_STORAGE, "bf16": (torch.bfloat16,)}
 
@@ -86,12 +87,6 @@ def _check_layout(arguments: Arguments, grouping: Grouping, m: int, groups: int)
     return layout
 
 
-def _tma_can_load(b: Tensor) -> bool:
-    """Whether a bf16 B that has N contiguous can stay where it is."""
-    strides = [stride for length, stride in zip(b.shape[::2], b.stride()[::2], strict=True) if length > 1]
-    return not b.data_ptr() % 16 and all(stride and not stride % 8 for stride in strides)
-
-
 def _launches(
     arguments: Arguments, expected_m: int, grouping: Grouping, order: str, form: str, extra: Any, *recipe: Any
 ) -> list[Launch]:
@@ -118,9 +113,6 @@ def _launches(
     if not groups:
         return launches
 
-    invariant = wish == "invariant" or environment().batch_invariant
-    # Where A takes a transposing launch anyway, one for B too lets Hopper use its faster core.
-    b_transposed = form == "bf16" and is_mn_major(b) and _tma_can_load(b) and (invariant or not is_mn_major(a))
     problem = GemmProblem(
         min(max(expected_m, 1), m) if grouping == "masked" else m,
         n,
@@ -134,15 +126,21 @@ def _launches(
         alignment,
         accumulate=c is not None,
         aligned=has_aligned_rows(d) and (not heads or heads.are_multiples_of(8)),
-        b_transposed=b_transposed,
-        invariant=invariant,
+        b_transposed=loads_transposed(b),
+        invariant=wish == "invariant" or environment().batch_invariant,
         a_fp4=value_type(a) == "e2m1",
         heads=heads,
     )
     if not k and problem.needs_tiles:
         return [*launches, empty_k_launch(arguments, problem, operands)]
-    operands = operands._replace(a=k_major(arguments, "a", a, launches))
-    if not b_transposed:
+    if form == "bf16" and k and is_mn_major(a) and not problem.has_padding:
+        # Whether A can stay as it is changes with M, and a manifest must cover every M.
+        for each in (problem, transposed := replace(problem, a_transposed=True), TransposeProblem(16)):
+            choose(each, arguments.runtime)
+        problem = transposed if loads_transposed(a) else problem
+    if not problem.a_transposed:
+        operands = operands._replace(a=k_major(arguments, "a", a, launches))
+    if not problem.b_transposed:
         operands = operands._replace(b=k_major(arguments, "b", b, launches))
     return [*launches, gemm_launch(arguments, problem, operands)]
 

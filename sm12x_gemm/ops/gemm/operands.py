@@ -42,13 +42,15 @@ def _tensor_map(name: str, tensor: Tensor, box_bytes: int, box_rows: int) -> Map
     return Mapped(name, TensorMapShape(1, sizes, map_strides(row_stride, group_stride), box, box_bytes))
 
 
+def _operand_map(name: str, values: Tensor, transposed: bool, box_bytes: int, box_rows: int) -> Mapped:
+    return _tensor_map(name, values.mT, 128, 64) if transposed else _tensor_map(name, values, box_bytes, box_rows)
+
+
 def _tile_maps(plan: TilePlan, height: int, operands: Operands) -> dict[str, Mapped | None]:
-    b_name, b = operands.b
+    gemm, a_rows = plan.gemm, align(height, 16) // 2 if plan.paired else height
     return {
-        "a": _tensor_map(*operands.a, a_block_bytes(plan.gemm), align(height, 16) // 2 if plan.paired else height),
-        "b": _tensor_map(b_name, b.mT, 128, 64)
-        if plan.gemm.b_transposed
-        else _tensor_map(b_name, b, b_block_bytes(plan.gemm), plan.block_n),
+        "a": _operand_map(*operands.a, gemm.a_transposed, a_block_bytes(gemm), a_rows),
+        "b": _operand_map(*operands.b, gemm.b_transposed, b_block_bytes(gemm), plan.block_n),
         "d": _tensor_map(*operands.d, 128, 16) if plan.staged else None,
     }
 
@@ -87,5 +89,5 @@ def gemm_launch(
 def empty_k_launch(arguments: Arguments, problem: GemmProblem, operands: Operands) -> Launch:
     """Writes c or zeros. Only the stream kernel can, and with nothing to multiply any types will do."""
     grouping = problem.grouping if problem.has_fixed_k else "batched"
-    plain = replace(problem, k=0, sfa=None, sfb=None, b_type="bf16", a_fp4=False, b_transposed=False, grouping=grouping)
-    return gemm_launch(arguments, plain, operands)
+    plain = replace(problem, k=0, sfa=None, sfb=None, b_type="bf16", a_fp4=False, grouping=grouping)
+    return gemm_launch(arguments, replace(plain, a_transposed=False, b_transposed=False), operands)

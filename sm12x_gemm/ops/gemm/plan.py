@@ -56,7 +56,7 @@ def is_contiguous(problem: GemmProblem) -> bool:
 
 def is_regular(problem: GemmProblem) -> bool:
     """Whether the host knows every tile."""
-    return problem.grouping not in ("masked", "indexed", "psum")
+    return not problem.has_padding
 
 
 def expected_work(problem: GemmProblem) -> tuple[int, int]:

@@ -54,6 +54,7 @@ class GemmProblem(Problem):
     quantises: FloatType | None = None  # A comes in this type, with no scales, and the stream kernel quantises it
     a_fp4: bool = False  # A is e2m1, where it would be e4m3
     heads: Heads | None = None
+    a_transposed: bool = False  # bf16 only: M is A's contiguous dimension
 
     @property
     def is_nvfp4(self) -> bool:
@@ -64,9 +65,14 @@ class GemmProblem(Problem):
         return self.grouping not in ("k_grouped", "k_sliced")
 
     @property
+    def has_padding(self) -> bool:
+        """Whether only the device knows which rows are real."""
+        return self.grouping in ("masked", "indexed", "psum")
+
+    @property
     def needs_tiles(self) -> bool:
         """Whether it has something that the stream kernel lacks."""
-        return self.b_transposed or self.a_fp4 or not self.has_fixed_k
+        return self.a_transposed or self.b_transposed or self.a_fp4 or not self.has_fixed_k
 
     @property
     def k_multiple(self) -> int:
@@ -87,7 +93,8 @@ class GemmProblem(Problem):
             f"there must be 1 to {MAX_GROUPS} groups": 1 <= self.groups <= MAX_GROUPS,
             "the alignment must be positive": self.alignment > 0,
             "bf16 has no scales, and other types two": scales.count(None) == 2 * (self.b_type == "bf16"),
-            "only bf16 can be transposed": self.b_type == "bf16" or not self.b_transposed,
+            "only bf16 can be transposed": self.b_type == "bf16" or not (self.a_transposed or self.b_transposed),
+            "a transposed A has no padding rows": not self.a_transposed or not self.has_padding,
             "an FP4 A has scales": not self.a_fp4 or self.b_type != "bf16",
             "FP8 scales are NVFP4's, on two FP4 operands": (
                 self.sfa == NVFP4_SCALES and self.a_fp4 and self.b_type == "e2m1"
@@ -99,7 +106,7 @@ class GemmProblem(Problem):
             f"a k_grouped problem has a K of {K_GROUPED_DEPTH}": self.grouping != "k_grouped"
             or self.k == K_GROUPED_DEPTH,
             "only bf16 is sliced": self.grouping != "k_sliced" or self.b_type == "bf16",
-            "an empty K and quantising are for the stream kernel, which takes no FP4 A, transposed B or range of K": (
+            "an empty K and quantising are for the stream kernel, which takes no FP4 A, transposing or range of K": (
                 not self.needs_tiles or (self.k > 0 and not self.quantises)
             ),
             "only 16-bit values are quantised, to float32 scales of 1 x 128, where rows need not be invariant": (

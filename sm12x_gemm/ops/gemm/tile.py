@@ -98,6 +98,10 @@ class TilePlan(GemmPlan):
         return self.block_n // self.warps_n
 
     @property
+    def wgmma_transposes(self) -> tuple[bool, bool]:
+        return self.gemm.a_transposed, self.gemm.b_transposed
+
+    @property
     def registers(self) -> tuple[int, int] | None:
         """Of a producer and of a consumer thread, where an even share would leave consumers short."""
         if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
@@ -140,7 +144,8 @@ class TilePlan(GemmPlan):
 
     def height(self, rows: int) -> int:
         """Tiles share the rows evenly, as TMA is slow to fill in rows that do not exist."""
-        return ceil_div(rows, ceil_div(rows, self.block_m))
+        # In a transposed A, that would start tiles off the 16-byte boundaries that TMA needs.
+        return self.block_m if self.gemm.a_transposed else ceil_div(rows, ceil_div(rows, self.block_m))
 
     def geometry(self, problem: GemmProblem, gpu: Gpu, sms: int, capped: bool) -> Geometry:
         clusters, tiles = max(1, sms * (1 if capped else self.blocks_per_sm) // self.cluster), self.tiles(problem)
@@ -168,7 +173,7 @@ def _hardware_scales(problem: GemmProblem, gpu: Gpu) -> tuple[bool, bool]:
 
 def uses_wgmma(problem: GemmProblem, gpu: Gpu) -> bool:
     coarse = all(scales is None or scales.depth == 128 for scales in (problem.sfa, problem.sfb))
-    return gpu.is_hopper and coarse and problem.b_type != "e2m1" and not (problem.a_fp4 or problem.b_transposed)
+    return gpu.is_hopper and coarse and problem.b_type != "e2m1" and not problem.a_fp4
 
 
 def _deepest(plan: TilePlan, gpu: Gpu) -> TilePlan:
@@ -176,11 +181,11 @@ def _deepest(plan: TilePlan, gpu: Gpu) -> TilePlan:
     return replace(plan, stages=depths[bisect(depths, False, key=lambda n: not replace(plan, stages=n).fits(gpu)) - 1])
 
 
-def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
-    """Every plan that can run the problem, each with as many stages as fit."""
+def tile_candidates(problem: GemmProblem, gpu: Gpu, wgmma: bool) -> Iterator[TilePlan]:
+    """Every plan on one core that can run the problem, each with as many stages as fit."""
     if problem.quantises:
         return
-    gemm, wgmma, hardware = compiled_part(problem), uses_wgmma(problem, gpu), _hardware_scales(problem, gpu)
+    gemm, hardware = compiled_part(problem), _hardware_scales(problem, gpu)
     # A float32 scale for each 32 elements takes registers for the product of each MMA.
     fine = any(s and s.depth == 32 and not by_mma for s, by_mma in zip((gemm.sfa, gemm.sfb), hardware, strict=True))
     splits = (1, 2, 3, 4, 5, 6, 8) if problem.has_fixed_k and not problem.invariant else (1,)
@@ -198,7 +203,9 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[TilePlan]:
             or (fine and area > 128 * 96)
             or (staged and (not can_stage or block_n // warps[1] % 64))
             or (blocks_per_sm == 2 and (not wgmma or split < 4 or area > (64 * 96 if block_m == 64 else 128 * 32)))
-            or (problem.b_transposed and block_n % 64)
+            # A transposed operand comes in boxes 64 wide, and wgmma reads only whole ones.
+            or (problem.a_transposed and block_m % 64)
+            or (problem.b_transposed and block_n // (warps[1] if wgmma else 1) % 64)
         ):
             continue
         plan = TilePlan(

@@ -75,6 +75,13 @@ def check_strides(arguments: Arguments, name: str, values: Tensor) -> None:
         raise arguments.error(f"{name} has strides {strides}, but one dimension of a matrix must be contiguous.")
 
 
+def loads_transposed(values: Tensor) -> bool:
+    """Whether an operand has M or N contiguous and can stay so. Only 16-bit values have transposing loads."""
+    strides = [stride for length, stride in zip(values.shape[::2], values.stride()[::2], strict=True) if length > 1]
+    is_aligned = not values.data_ptr() % 16 and all(stride and not stride % 8 for stride in strides)
+    return values.element_size() == 2 and is_mn_major(values) and is_aligned
+
+
 def k_major(arguments: Arguments, name: str, values: Tensor, launches: list[Launch]) -> tuple[str, Tensor]:
     """The name and view of a checked operand with K contiguous. If that takes a launch, it is added to `launches`."""
     if not is_mn_major(values):

@@ -7,6 +7,7 @@ from calls import K, N, on_gpu, padded, shifted, twin, with_part
 import sm12x_gemm
 from sm12x_gemm import testing
 from sm12x_gemm.base.axes import EXPRESSIONS, SUM_OF_PRODUCTS
+from sm12x_gemm.core import plans, runtime
 from sm12x_gemm.testing import BF16, FORMATS, FP4_TOKEN_FORMATS, Guarded, mn_major, same_bits
 
 pytest_plugins = "call_fixtures"
@@ -37,9 +38,21 @@ def test_every_order_gives_the_same_bits(device, kernels, name, order):
     assert same_bits(case.d, usual.d)
 
 
-@pytest.mark.parametrize(("order", "transposes"), [("nn", 0), ("tn", 2), ("tt", 1)])
-def test_bf16(device, kernels, order, transposes):
-    assert kernels(testing.ordered(order, 150, N, K, device, BF16)).count("transpose") == transposes
+@pytest.mark.parametrize(("order", "m", "transposes"), [("nn", 150, 0), ("tn", 152, 0), ("tt", 152, 0), ("tn", 150, 1)])
+def test_bf16_stays_where_it_is_if_its_lines_are_aligned(device, kernels, order, m, transposes):
+    assert kernels(testing.ordered(order, m, N, K, device, BF16)).count("transpose") == transposes
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["nn", "tn", "tt"])
+def test_bf16_in_every_kind_of_tile(device, kernels, launches, order):
+    case = testing.ordered(order, 520, 328, K, device, BF16)
+    kernels(case)
+    every = plans.possible(launches[0].gemm, runtime.runtime_for(device).gpu)
+    for plan in {(plan.block_m, plan.block_n > 128, plan.paired, plan.wgmma): plan for plan in every}.values():
+        with plans.forced(plan):
+            kernels(twin(case))
+        assert launches == [plan]
 
 
 @pytest.mark.parametrize("name", ["float32", "bf16", "mxfp4-mxfp4"])
