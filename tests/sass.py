@@ -5,13 +5,16 @@ import re
 import subprocess
 import tempfile
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The kernel's shared section starts with these, which CUDA keeps and the limit for a block does not count.
 RESERVED_SHARED_BYTES = 1024
 
 LABEL = re.compile(r"(\S+):")
 INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(@\S+ )?([A-Z][\w.]*)(.*);")
+UPPER_HALF = re.compile(r"\s+/\* 0x([0-9a-f]{16}) \*/")
+# On an H100, zeros from CS2R were not there after 5 cycles. Where ptxas sees the need, it waits for at least this many.
+CS2R_CYCLES = 10
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,13 @@ class Instruction:
     predicated: bool
     opcode: str
     operands: str
+    stall: int = 0  # the cycles until the next one starts
+
+    def registers(self):
+        """The numbers of the first register that it writes, if any, and of those that it names as sources."""
+        first, _, rest = self.operands.partition(",")
+        written, read = ("", self.operands) if "[" in first else (first, rest)
+        return [{int(number) for number in re.findall(r"\bR(\d+)", part)} for part in (written, read)]
 
     def is_a(self, pattern):
         """Whether the opcode starts with `pattern`, in whole dotted parts."""
@@ -33,7 +43,7 @@ class Listing:
         with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
             file.write(cubin)
             file.flush()
-            text = subprocess.check_output([tool.locate(), "--no-dataflow", file.name], text=True)
+            text = subprocess.check_output([tool.locate(), "--no-dataflow", "-hex", file.name], text=True)
         self.registers = int(re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", text, re.DOTALL)[1], 16)
         shared = re.search(r"\.section\s+\.nv\.shared\.(?!reserved)(.*?)(//---|\Z)", text, re.DOTALL)
         sizes = re.findall(r"\.zero\s+(\d+)", shared[1]) if shared else []
@@ -44,9 +54,25 @@ class Listing:
                 self._labels[match[1]] = len(self.code)
             elif match := INSTRUCTION.match(line):
                 self.code.append(Instruction(bool(match[1]), match[2], match[3]))
+            elif match := UPPER_HALF.fullmatch(line):
+                self.code[-1] = replace(self.code[-1], stall=int(match[1], 16) >> 41 & 15)
 
     def find(self, pattern):
         return [at for at, instruction in enumerate(self.code) if instruction.is_a(pattern)]
+
+    def zeros_read_too_soon(self):
+        """ptxas forgets how slow a CS2R is once an instruction that may be skipped writes the same registers."""
+        for start in self.find("CS2R"):
+            (low,), cycles = self.code[start].registers()[0], self.code[start].stall
+            for instruction in self.code[start + 1 : start + CS2R_CYCLES]:
+                writes, reads = (bool({low, low + 1} & each) for each in instruction.registers())
+                if reads and cycles < CS2R_CYCLES:
+                    yield start
+                # What reads the result of a load waits for it, even if it is skipped.
+                replaces = writes and (not instruction.predicated or instruction.is_a("LDG|LDS|LDC"))
+                if reads or replaces or instruction.is_a("BRA|EXIT"):
+                    break
+                cycles += instruction.stall
 
     def _successors(self, at):
         instruction = self.code[at]

@@ -8,8 +8,8 @@ from .. import testing
 from ..base.axes import SUM_OF_PRODUCTS
 from ..base.integers import align
 from ..testing import BF16
-from .benchmark import Benchmark
-from .gemm import EXPERT_SHAPES, WEIGHT_SHAPES
+from .benchmark import Benchmark, Entrant
+from .gemm import EXPERT_SHAPES, WEIGHT_SHAPES, Dense
 
 HEAD_SPLITS = (128, 64, 128)
 
@@ -86,6 +86,10 @@ class Einsum(_Products):
 
 
 class SkippingHeads(_Products):
+    def rival(self, with_deep_gemm: bool) -> Entrant | None:
+        """The same product with no gaps, since DeepGEMM's releases lack the call."""
+        return Dense(self.m, self.n, self.k, device=self.device).rival(with_deep_gemm)
+
     @property
     def moved_bytes(self) -> int:
         return self._bytes(1, 2)
@@ -98,7 +102,7 @@ FAMILIES: dict[str, Callable[[], list[Benchmark]]] = {
     "bf16-nn": lambda: [Ordered("nn", 1, 4096, k, n) for n, k in WEIGHT_SHAPES],
     "bf16-tn": lambda: [Ordered("tn", 1, n, 4096, k) for n, k in WEIGHT_SHAPES],
     "bf16-tt": lambda: [Ordered("tt", 1, n, 4096, k) for n, k in EXPERT_SHAPES],
-    "bf16-contiguous-nn": lambda: [Ordered("nn", 8, 4096, n, k) for n, k in EXPERT_SHAPES],
+    "bf16-grouped-nn": lambda: [Ordered("nn", 8, 4096, n, k) for n, k in EXPERT_SHAPES],
     "k-grouped-fp8": lambda: [AlongK("nt", groups, *mn, 32768 // groups) for groups in (4, 16) for mn in EXPERT_SHAPES],
     "k-grouped-bf16": lambda: [
         AlongK("tn", groups, *mn, 32768 // groups) for groups in (4, 16) for mn in EXPERT_SHAPES

@@ -142,7 +142,8 @@ sm12x_attention(const __grid_constant__ Params p) {
 #pragma unroll
         for (int j = 0; j < HEAD_TILES; ++j) queries[j] = unit.query(p, request, query, 8 * j + quad());
         // A guess that the lengths will be the widths.
-        if (const int* likely = lists.place(unit.first_tile(p, lists) + warp)) prefetch_line(likely);
+        if (const auto likely = lists.place(unit.first_tile(p, lists) + warp); likely.exists)
+            prefetch_line(likely.index);
         griddep_wait();
         griddep_launch_dependents();
 

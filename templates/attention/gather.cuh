@@ -31,21 +31,24 @@ struct Lists {
     DEVICE int first_tiles() const { return ceil_div<u32>(first_length, KEYS); }
     DEVICE int tiles() const { return first_tiles() + ceil_div<u32>(second_length, KEYS); }
 
-    // The index of this lane's key in a tile, or null past the length.
-    DEVICE const int* place(int tile) const {
+    // Where the index of this lane's key in a tile is, if it lies within the length. A null pointer would do as well,
+    // but NVRTC 13 for Hopper may test a pair of registers before the zeros that it chose have arrived in them.
+    struct Place { const int* index; bool exists; };
+
+    DEVICE Place place(int tile) const {
         const bool in_first = tile < first_tiles();
         const int position = (in_first ? tile : tile - first_tiles()) * KEYS + lane();
-        return position < (in_first ? first_length : second_length) ? (in_first ? first : second) + position : nullptr;
+        return {(in_first ? first : second) + position, position < (in_first ? first_length : second_length)};
     }
 
     DEVICE u32 look_up(int tile) const {
-        const int* index = place(tile);
-        return index ? load(index) : -1;
+        const Place at = place(tile);
+        return at.exists ? load(at.index) : -1;
     }
 
     // The same, as one of the copies that are in flight.
     DEVICE void look_up_ahead(u32& to, int tile) const {
-        if (const int* index = place(tile)) cp_async<4>(&to, index);
+        if (const Place at = place(tile); at.exists) cp_async<4>(&to, at.index);
         else to = -1;
     }
 };
@@ -61,10 +64,12 @@ struct alignas(16) Sources {
         const bool counts = index < cache.slots;  // a negative index is a large one here
         const u32 page = u64(index) * cache.page_multiplier >> cache.page_shift, row = index - page * cache.page_rows;
         const u64 start = reinterpret_cast<u64>(cache.pages) + u64(page) * cache.page_stride;
-        keys[lane()] = counts ? start + u64(row) * cache.row_stride : 0;
+        const u32 votes = ballot(counts);
+        const u64 mask = -u64(votes >> lane() & 1);  // rather than a choice of zeros, for the reason at Lists::Place
+        keys[lane()] = (start + u64(row) * cache.row_stride) & mask;
         if constexpr (LAYOUT == Layout::v4)
-            scales[lane()] = counts ? start + u64(cache.page_rows) * KEY_BYTES + 8ull * row : 0;
-        if (const u32 votes = ballot(counts); lane() == 0) counting = votes;
+            scales[lane()] = (start + u64(cache.page_rows) * KEY_BYTES + 8ull * row) & mask;
+        if (lane() == 0) counting = votes;
     }
 };
 
@@ -86,8 +91,7 @@ DEVICE void copy_tile(Tile& tile, const Sources& sources) {
         u8* own_place = tile.keys[0] + ((first_key + i * AT_ONCE) * ROW_BYTES + in_key);
         const u8* own_source = reinterpret_cast<const u8*>(from[i] / LINE * LINE | in_line);
         const auto copy = [&](int step) { cp_async<PIECE_BYTES>(own_place + step, own_source + step, from[i]); };
-        // A lane whose piece of the first line lies before the key copies one from the key's end instead, so no copy is
-        // skipped by a whole warp. The compiler may wait on such a copy alone before it reuses the others' registers.
+        // A lane whose piece of the first line lies before the key copies one from the key's end instead.
         const int wrapped = in_key < 0;
         if (KEY_BYTES % LINE && in_key + wrapped * LINE < KEY_BYTES % LINE) copy((WHOLE_LINES + wrapped) * LINE);
         copy(wrapped * WHOLE_LINES * LINE);

@@ -162,6 +162,11 @@ DEVICE Words<1> load_once(const Words<1>* p) {
     return v;
 }
 
+// Adds to two floats in memory, and does not wait. Subnormals count as zeros.
+DEVICE void add_to_pair(float* p, const float (&values)[2]) {
+    asm volatile("red.global.add.v2.f32 [%0], {%1, %2};" :: "l"(p), "f"(values[0]), "f"(values[1]) : "memory");
+}
+
 // Passes L1 by, whose copy may be stale until griddep_wait().
 DEVICE int load_from_l2(const int* p) {
     int value;
@@ -185,9 +190,9 @@ template <int PENDING> DEVICE void cp_async_wait() {
     asm volatile("cp.async.wait_group %0;" :: "n"(PENDING) : "memory");
 }
 
-// Keeps the barrier's running phase from ending until this thread's copies have landed. It is no arrival.
-DEVICE void cp_async_hold(Mbarrier* bar) {
-    asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" :: "r"(shared_address(bar)) : "memory");
+// Arrives at the barrier once this thread's copies have landed.
+DEVICE void cp_async_arrive(Mbarrier* bar) {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" :: "r"(shared_address(bar)) : "memory");
 }
 
 // A hint that returns no data, so it may precede griddep_wait(). Address and size are multiples of 16.
@@ -277,6 +282,20 @@ DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" 
 
 // ---- TMA. Every map has three dimensions, x innermost. Loads fill what lies outside the tensor with zeros and
 // count the whole box's bytes; stores drop it.
+
+// Gives a map in shared memory, of one matrix of bytes, a new address and rows of a new length with no gaps.
+DEVICE void point_tensor_map(TensorMap* map, const u8* address, u32 row_bytes) {
+    asm volatile("tensormap.replace.tile.global_address.shared::cta.b1024.b64 [%0], %1;\n"
+                 "tensormap.replace.tile.global_dim.shared::cta.b1024.b32 [%0], 0, %2;\n"
+                 "tensormap.replace.tile.global_stride.shared::cta.b1024.b64 [%0], 0, %3;"
+                 :: "r"(shared_address(map)), "l"(address), "r"(row_bytes), "l"(u64(row_bytes)) : "memory");
+}
+
+// TMA sees a map that a kernel has stored in global memory only after the writer's release and the user's acquire.
+DEVICE void release_tensor_maps() { asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory"); }
+DEVICE void acquire_tensor_map(const TensorMap* map) {
+    asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" :: "l"(map) : "memory");
+}
 
 DEVICE void prefetch_tensor_map(const TensorMap* map) {
     asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory");

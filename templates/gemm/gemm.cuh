@@ -50,6 +50,7 @@ struct Gemm {
     int k_words;   // k_grouped: the words in a row of packed 128-deep scales, in which each group starts a new one
     const u8 *global_a, *global_b;  // NVFP4's float32 scale for each row, or null for 1. Their strides may be 0
     Strides global_a_strides, global_b_strides;
+    const TensorMap* group_maps;  // of A and B, for each stacked group
 };
 
 /*% include "gemm/scheduler.cuh" %*/
@@ -75,9 +76,8 @@ template <int COUNT> DEVICE void add_c(const Gemm& p, int group, int row, int co
     }
 }
 
-// Writes COUNT (2 or 4) finished sums, from a column that is a multiple of COUNT.
-template <int COUNT> DEVICE void write_run(const Gemm& p, int group, int row, int column, float (&values)[COUNT]) {
-    add_c(p, group, row, column, values);
+// Stores COUNT (2 or 4) results, from a column that is a multiple of COUNT.
+template <int COUNT> DEVICE void store_run(const Gemm& p, int group, int row, int column, float (&values)[COUNT]) {
     u8* d = p.d + p.d_strides.offset(group, row);
     if constexpr (ALIGNED) {
         constexpr int WORDS = COUNT * bytes_of(OUT) / 4;
@@ -93,4 +93,10 @@ template <int COUNT> DEVICE void write_run(const Gemm& p, int group, int row, in
         for (int e = 0; e < COUNT; ++e)
             if (column + e < N) store_float<OUT>(d, column_in_d(column + e), values[e]);
     }
+}
+
+// The same for finished sums, which still lack c.
+template <int COUNT> DEVICE void write_run(const Gemm& p, int group, int row, int column, float (&values)[COUNT]) {
+    add_c(p, group, row, column, values);
+    store_run(p, group, row, column, values);
 }

@@ -10,6 +10,7 @@ constexpr int THREADS = 32 * CONSUMERS + 128, SCALE_THREADS = 96;
 constexpr int WARP_N = BLOCK_N / WARPS_N, TILES_M = BLOCK_M / WARPS_M / 16, TILES_N = WARP_N / 8;
 // A transposed operand's stage is made of boxes, each of 64 lines of K with 64 of its rows in a line.
 constexpr bool A_TRANSPOSED = {{ plan.gemm.a_transposed }}, B_TRANSPOSED = {{ plan.gemm.b_transposed }};
+constexpr bool STACKED = {{ plan.gemm.stacked }};  // each group along K is stored whole, and has maps of its own
 constexpr bool HARDWARE_A = {{ plan.hardware_scales[0] }}, HARDWARE_B = {{ plan.hardware_scales[1] }};
 
 // Rows of A and d are numbered within their group, unless all groups share one matrix.

@@ -38,8 +38,11 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
     };
     const int a_rows = a_rows_loaded(p.gemm);
     const int bytes = a_rows * A_BLOCK_BYTES + BLOCK_N * B_BLOCK_BYTES;
+    const TensorMap *a = &p.a, *b = &p.b;
     for (Tile tile = walk.start(p.gemm, prefetch); tile.group >= 0; tile = walk.finish_tile(p.gemm)) {
         const KRange k(p.gemm, tile);
+        if (const TensorMap* own = p.gemm.group_maps + 2 * tile.group; STACKED && a != own)
+            a = own, b = own + 1, acquire_tensor_map(a), acquire_tensor_map(b);
 #pragma unroll 1
         for (int block = k.first(); block < k.end(); ++block, ring.advance()) {
             ring.wait_empty();
@@ -49,11 +52,11 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
                 mbarrier_arrive_expect_tx(ring.full(), bytes);
                 if constexpr (B_TRANSPOSED) {
                     for (int n = 0; n < BLOCK_N; n += 64)
-                        tma_load(to.b + n * 128, &p.b, ring.full(), 2 * (tile.column + n), at.block * 64, at.b_matrix);
+                        tma_load(to.b + n * 128, b, ring.full(), 2 * (tile.column + n), at.block * 64, at.b_matrix);
                 } else {
-                    tma_load(to.b, &p.b, ring.full(), at.block * B_BLOCK_BYTES, tile.column, at.b_matrix);
+                    tma_load(to.b, b, ring.full(), at.block * B_BLOCK_BYTES, tile.column, at.b_matrix);
                 }
-                start_loading_a(p, to.a, ring.full(), tile, at, a_rows);
+                start_loading_a(a, to.a, ring.full(), tile, at, a_rows);
             }
             sync_warp();
         }

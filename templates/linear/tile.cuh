@@ -125,7 +125,7 @@ DEVICE void produce(const Params& p, Shared& shared, int warp) {
             for (int i = 0; i < ENTRIES_EACH; ++i)
                 if (const int entry = thread + i * PRODUCER_THREADS; SCALE != ScaleType::none && entry < SCALE_ENTRIES)
                     copy_scales(p.weight, shared.scales[ring.slot] + entry * ENTRY_BYTES, scale_rows[i], stage);
-            cp_async_hold(ring.full());
+            cp_async_arrive(ring.full());
             ring.publish();
         }
     });
@@ -205,7 +205,8 @@ DEVICE void run_tiles(const Params& p) {
     const int warp = warp_index();
     if (threadIdx.x == 0) {
         prefetch_tensor_map(&p.first_half), prefetch_tensor_map(&p.second_half);
-        shared.barriers.init(PRODUCER_THREADS / 32, CONSUMERS);
+        // Each producer arrives twice: for its copies, and for its ordinary stores.
+        shared.barriers.init(2 * PRODUCER_THREADS / 32, CONSUMERS);
     }
     sync_block();
     griddep_wait();

@@ -106,6 +106,8 @@ def code_faults(sass, smem_bytes, reads_inputs_early=False):
         yield "calls a driver routine"
     if spills := sass.find("LDL|STL"):
         yield f"spills ({len(spills)} local accesses)"
+    if any(sass.zeros_read_too_soon()):
+        yield "reads zeros too soon"
     if smem_bytes + sass.static_shared_bytes > SHARED_LIMIT:
         yield "has too much shared memory"
     forbidden = GLOBAL_ACCESS.removeprefix("LDG|") if reads_inputs_early else GLOBAL_ACCESS

@@ -237,10 +237,10 @@ int atomic_add_shared(int* p, int value) {
 
 void cp_async_commit() { self->group_ends.push_back(self->copied_bytes.size()); }
 
-void cp_async_hold(Mbarrier* bar) {
-    state_of(bar);
+void cp_async_arrive(Mbarrier* bar) {
     for (const auto& [place, byte] : self->copied_bytes) *place = byte;
     self->copied_bytes.clear();
+    mbarrier_arrive(bar);
 }
 
 void mbarrier_init(Mbarrier* bar, int arrivals) {
@@ -264,6 +264,13 @@ void mbarrier_arrive(Mbarrier* bar) { mbarrier_arrive_expect_tx(bar, 0); }
 void mbarrier_wait(Mbarrier* bar, u32 parity) {
     if (parity > 1) FAIL("mbarrier_wait for parity %u", parity);
     while (state_of(bar).parity == parity) self->block->on_mbarriers.push_back(self), suspend("mbarrier_wait", bar);
+}
+
+void point_tensor_map(TensorMap* tensor_map, const u8* address, u32 row_bytes) {
+    shared_offset("point_tensor_map", tensor_map, 128, 128);
+    if (u64(address) % 16 || row_bytes % 16 || !row_bytes) FAIL("a map of %u-byte rows at %p", row_bytes, address);
+    Map& map = const_cast<Map&>(map_of(tensor_map));
+    map.address = u64(address), map.sizes[0] = map.strides[0] = row_bytes;
 }
 
 void prefetch_tensor_map(const TensorMap* map) { map_of(map); }

@@ -54,7 +54,7 @@ float log2_approx(float x);
 float rsqrt_approx(float x);
 void cp_async_commit();
 int atomic_add_shared(int* p, int value);
-void cp_async_hold(Mbarrier* bar);
+void cp_async_arrive(Mbarrier* bar);
 
 void prefetch_l2(const void* p, u32 bytes);
 
@@ -77,6 +77,7 @@ void mbarrier_arrive_expect_tx(Mbarrier* bar, u32 bytes);
 void mbarrier_wait(Mbarrier* bar, u32 parity);
 void fence_proxy_async();
 
+void point_tensor_map(TensorMap* map, const u8* address, u32 row_bytes);
 void prefetch_tensor_map(const TensorMap* map);
 void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z);
 void tma_prefetch(const TensorMap* map, int x, int y, int z);
@@ -107,6 +108,11 @@ DEVICE int popcount(u32 bits) { return __builtin_popcount(bits); }
 template <class T> DEVICE T load(const T* p) { return host::check_load(p, sizeof(T), alignof(T)), *p; }
 template <class T> DEVICE void store(T* p, T value) { host::check_store(p, sizeof(T), alignof(T)), *p = value; }
 template <int N> DEVICE Words<N> load_once(const Words<N>* p) { return load(p); }
+DEVICE void add_to_pair(float* p, const float (&values)[2]) {
+    host::check_store(p, 8, 8), p[0] += values[0], p[1] += values[1];
+}
+DEVICE void release_tensor_maps() {}
+DEVICE void acquire_tensor_map(const TensorMap* map) { host::check_load(map, 128, 64); }
 DEVICE int load_from_l2(const int* p) { return load(p); }
 DEVICE Words<2> cvt_f16x4_from_e4m3x4(u32 w) { return {cvt_f16x2_from_e4m3x2(w), cvt_f16x2_from_e4m3x2(w >> 16)}; }
 DEVICE u32 max_u16x2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF); }

@@ -15,10 +15,10 @@ from ...core.arguments import Arguments, pair
 from ...core.launch import Launch
 from ...core.operation import operation
 from .checks import check_outputs, check_scale_strides, is_whole_number, value_type, view
+from .group_maps import MAPS, group_maps_launch
 from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .problem import K_GROUPED_DEPTH, GemmProblem
 from .recipes import SFA, SFB, recipe_sizes
-from .regroup import side_by_side
 from .transpose import check_strides, k_major, loads_transposed
 
 MAX_TOTAL_K = 1 << 28
@@ -99,18 +99,21 @@ def _k_grouped_gemm(arguments: Arguments, groups: int, k: int, words: int, form:
         invariant=environment().batch_invariant,
         a_transposed=form == "bf16" and loads_transposed(a),
         b_transposed=form == "bf16" and loads_transposed(b),
+        stacked=form == "nt",
     )
     if not k:
         return [empty_k_launch(arguments, problem, operands._replace(a=("d", d), b=("d", d)))]
-    launches: list[Launch] = []
-
-    def ready(name: str, values: Tensor, mn: int, stays: bool) -> tuple[str, Tensor]:
-        if form == "nt":
-            return side_by_side(arguments, name, mn, k, launches)
-        return (name, values) if stays else k_major(arguments, name, values, launches)
-
-    operands = operands._replace(a=ready("a", a, m, problem.a_transposed), b=ready("b", b, n, problem.b_transposed))
     blocks = k // (64 if form == "bf16" else 128)
+    if problem.stacked:
+        a, b = (values.view(-1)[: mn * 128].view(1, mn, 128) for values, mn in ((a, m), (b, n)))
+        operands = operands._replace(a=("a", a), b=("b", b), group_maps=MAPS)
+        gemm = gemm_launch(arguments, problem, operands, blocks, words)
+        return [group_maps_launch(arguments, gemm, blocks), gemm]
+    launches: list[Launch] = []
+    if not problem.a_transposed:
+        operands = operands._replace(a=k_major(arguments, "a", a, launches))
+    if not problem.b_transposed:
+        operands = operands._replace(b=k_major(arguments, "b", b, launches))
     return [*launches, gemm_launch(arguments, problem, operands, blocks, words)]
 
 

@@ -28,6 +28,7 @@ class Operands(NamedTuple):
     layout: str | None = None
     global_a: tuple[str, Tensor | None] = ("", None)  # NVFP4's, as (group, row)
     global_b: tuple[str, Tensor | None] = ("", None)
+    group_maps: str | None = None
 
 
 def has_aligned_rows(d: Tensor) -> bool:
@@ -64,6 +65,7 @@ def gemm_launch(
     geometry = plan.geometry(problem, runtime.gpu, sms, sms < runtime.sms)
     fields: dict[str, Any] = {
         "layout": operands.layout,
+        "group_maps": operands.group_maps,
         "m": operands.d[1].shape[1],
         "groups": problem.groups,
         "alignment": problem.alignment,
@@ -90,4 +92,4 @@ def empty_k_launch(arguments: Arguments, problem: GemmProblem, operands: Operand
     """Writes c or zeros. Only the stream kernel can, and with nothing to multiply any types will do."""
     grouping = problem.grouping if problem.has_fixed_k else "batched"
     plain = replace(problem, k=0, sfa=None, sfb=None, b_type="bf16", a_fp4=False, grouping=grouping)
-    return gemm_launch(arguments, replace(plain, a_transposed=False, b_transposed=False), operands)
+    return gemm_launch(arguments, replace(plain, a_transposed=False, b_transposed=False, stacked=False), operands)

@@ -18,6 +18,7 @@ GEMM_FIELDS = Struct(
     **dict.fromkeys(("m", "groups", "alignment", "band", "prefetch", "height", "c_type", "k_count", "k_words"), I32),
     **dict.fromkeys(("global_a", "global_b"), POINTER),
     **dict.fromkeys(("global_a_strides", "global_b_strides"), _STRIDES),
+    group_maps=POINTER,
 )
 TYPICAL_SLICES = 32  # in each group of a k_sliced problem
 

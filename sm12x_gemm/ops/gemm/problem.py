@@ -55,6 +55,7 @@ class GemmProblem(Problem):
     a_fp4: bool = False  # A is e2m1, where it would be e4m3
     heads: Heads | None = None
     a_transposed: bool = False  # bf16 only: M is A's contiguous dimension
+    stacked: bool = False  # k_grouped FP8: each group of A and B is stored whole before the next
 
     @property
     def is_nvfp4(self) -> bool:
@@ -105,6 +106,8 @@ class GemmProblem(Problem):
             "aligned heads are multiples of 8": not (self.heads and self.aligned) or self.heads.are_multiples_of(8),
             f"a k_grouped problem has a K of {K_GROUPED_DEPTH}": self.grouping != "k_grouped"
             or self.k == K_GROUPED_DEPTH,
+            "only FP8 groups along K are stacked": not self.stacked
+            or (self.grouping, self.b_type) == ("k_grouped", "e4m3"),
             "only bf16 is sliced": self.grouping != "k_sliced" or self.b_type == "bf16",
             "an empty K and quantising are for the stream kernel, which takes no FP4 A, transposing or range of K": (
                 not self.needs_tiles or (self.k > 0 and not self.quantises)

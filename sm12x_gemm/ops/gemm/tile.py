@@ -125,6 +125,13 @@ class TilePlan(GemmPlan):
         return 4 if has_room and self.stages >= 3 and self.gemm.sfb and self.gemm.sfb.rows > 1 else 1
 
     @property
+    def holds_column_scales(self) -> bool:
+        """Whether the wgmma core reads a stage's scales ahead, where groups along K have one for each column."""
+        has_room = self.block_m == 16 * self.warps_m and 5 * self.wgmma_n // 4 + 40 <= self.thread_registers
+        sfb = self.gemm.sfb
+        return has_room and self.gemm.grouping == "k_grouped" and sfb is not None and sfb.rows == 1
+
+    @property
     def smem_bytes(self) -> int:
         sfa, sfb = self.gemm.sfa, self.gemm.sfb
         operands = self.stages * (self.block_m * a_block_bytes(self.gemm) + self.block_n * b_block_bytes(self.gemm))

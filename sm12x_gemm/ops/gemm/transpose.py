@@ -66,6 +66,11 @@ def _all_plans(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return tuple(TransposePlan(TransposeProblem(problem.bits, aligned)) for aligned in (True, False))
 
 
+@plans.possible.register
+def _possible(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
+    return (TransposePlan(problem),)
+
+
 def check_strides(arguments: Arguments, name: str, values: Tensor) -> None:
     """`values` is the argument as (group, M or N, K)."""
     if not is_mn_major(values):

@@ -29,3 +29,8 @@ def test_on_sm_120(heads, layout, dim):
     _, sass = listing("rtx-pro-6000", heads, layout, dim)
     assert not sass.find(r"LDL|STL|CALL\.ABS")
     assert not any(each.is_a("LDG|STG|LD|ST|LDGSTS") for each in sass.reachable_without("ACQBULK"))
+
+
+@pytest.mark.parametrize("heads", [8, 16])
+def test_no_address_is_tested_too_soon_on_hopper(heads):
+    assert not list(listing("h100", heads, "v4", 512)[1].zeros_read_too_soon())

@@ -36,6 +36,12 @@ def test_more_groups_than_lanes_and_more_tiles_than_blocks(device, setenv):
     run_and_check(testing.k_grouped("nt", [128, 0, 256] * 12, M, N, device, FORMATS["packed"]))
 
 
+def test_stacked_groups_get_new_maps_at_each_call(device):
+    """The maps of the call before lie at the same address."""
+    for ks in (KS, KS[::-1], [128, 1792, 0, 0, 0]):
+        run_and_check(testing.k_grouped("nt", ks, M, N, device))
+
+
 def test_c_may_be_d_or_absent(device):
     case = run_and_check(testing.k_grouped("tn", KS, M, N, device))
     d = case.options["c"].clone()

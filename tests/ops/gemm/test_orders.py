@@ -48,7 +48,7 @@ def test_bf16_stays_where_it_is_if_its_lines_are_aligned(device, kernels, order,
 def test_bf16_in_every_kind_of_tile(device, kernels, launches, order):
     case = testing.ordered(order, 520, 328, K, device, BF16)
     kernels(case)
-    every = plans.possible(launches[0].gemm, runtime.runtime_for(device).gpu)
+    every = [plan for plan in plans.possible(launches[0].gemm, runtime.runtime_for(device).gpu) if plan.split == 1]
     for plan in {(plan.block_m, plan.block_n > 128, plan.paired, plan.wgmma): plan for plan in every}.values():
         with plans.forced(plan):
             kernels(twin(case))
