@@ -10,6 +10,10 @@ FloatType = Literal["bf16", "f16", "f32"]
 # packed: four UE8M0 bytes along K in an int32. e4m3: NVFP4's.
 ScaleType = Literal["f32", "bf16", "packed", "e8m0", "e4m3"]
 
+FEW_TOKENS = 16  # up to here, weights stream from memory straight to registers
+# Whether `linear` quantises its tokens. None leaves it to the weight's format, and "prefill" spares FEW_TOKENS.
+Quantising = bool | Literal["prefill"] | None
+
 FLOAT_TYPES: dict[torch.dtype, FloatType] = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 SCALE_TYPES: dict[torch.dtype, ScaleType] = {
     torch.float32: "f32",

@@ -7,10 +7,10 @@ from functools import partial
 import torch
 
 from .. import testing
+from ..base.formats import FEW_TOKENS
 from ..base.settings import get_theoretical_mk_alignment_for_contiguous_layout
 from ..ops.gemm.plan import is_contiguous
 from ..ops.gemm.problem import GemmProblem
-from ..ops.linear.problem import FEW_TOKENS
 from . import tuner
 from .benchmark import Benchmark
 from .gemm import Gemm, Routed

@@ -1,6 +1,6 @@
 """The benchmarks of the linear layer, from bf16 tokens."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .. import testing
+from ..base.formats import FEW_TOKENS, Quantising
 from ..ops.linear.problem import LinearProblem, Matrix
 from ..ops.linear.weight import could_have_whole_scales
 from ..ops.moe.problem import MoeProblem
@@ -27,7 +28,7 @@ class Linear(Benchmark):
     n: int
     k: int
     format: str = "fp8"
-    quantize_input: bool | None = None
+    quantize_input: Quantising = None
 
     @property
     def label(self) -> str:
@@ -94,9 +95,15 @@ def _can_tune(problem: LinearProblem) -> bool:
 
 @tuner.benchmark_for.register
 def _benchmark_for(problem: LinearProblem, device: torch.device) -> Benchmark:
+    quantises: Quantising = "prefill" if problem.only_few else False
     return _ForProblem(
-        problem.m, problem.matrix.n, problem.matrix.k, quantize_input=False, problem=problem, device=device
+        problem.m, problem.matrix.n, problem.matrix.k, quantize_input=quantises, problem=problem, device=device
     )
+
+
+@tuner.spans.register
+def _spans(problem: LinearProblem, max_m: int) -> Iterator[tuner.Span]:
+    return tuner.doubling(problem, 1, min(max_m, FEW_TOKENS) if problem.only_few else max_m)
 
 
 def sweep() -> list[Benchmark]:
@@ -110,5 +117,6 @@ def _family(
 
 
 FAMILIES = {f"linear-{name}": _family(name) for name in ("fp8", "fp8-rows", "mxfp4", "nvfp4")}
+FAMILIES["linear-fp8-a16"] = _family("fp8", quantize_input=False)
 FAMILIES["linear-mxfp4-a16"] = _family("mxfp4", quantize_input=False)
 FAMILIES["linear-bf16"] = _family("bf16", WEIGHT_SHAPES + ROUTER_SHAPES)

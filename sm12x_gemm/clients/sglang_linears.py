@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..base.formats import FEW_TOKENS
 from ..ops.linear.calls import linear
-from ..ops.linear.problem import FEW_TOKENS
 from . import alias
 from . import sglang_seams as seams
 from .parts import load_kernels, why_unwanted
@@ -41,7 +41,7 @@ def _block_fp8(
 ) -> Tensor:
     if input_scale is not None:
         return theirs(input, weight, block_size, weight_scale, input_scale=input_scale, bias=bias)
-    return linear(input, weight, weight_scale, bias)
+    return linear(input, weight, weight_scale, bias, quantize_input="prefill")
 
 
 def _take_fp8(model: seams.Model, layer: Any) -> str | None:
@@ -57,7 +57,7 @@ def _take_fp8(model: seams.Model, layer: Any) -> str | None:
     seams.require_parameters(method.apply, "layer, x, bias")
     ours = partial(_block_fp8, method.w8a8_block_fp8_linear)
     x = _one_row(model, layer.weight.shape[1])
-    if reason := load_kernels(lambda: linear(x, layer.weight, layer.weight_scale_inv, layer.bias)):
+    if reason := load_kernels(lambda: ours(x, layer.weight, [BLOCK, BLOCK], layer.weight_scale_inv, bias=layer.bias)):
         return reason
     # SGLang requantises weights, and quantises tokens ahead, only for functions that it knows.
     method.w8a8_block_fp8_linear = ours

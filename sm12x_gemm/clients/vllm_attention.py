@@ -12,14 +12,14 @@ from ..core import runtime
 from ..ops.attention.calls import flash_mla_with_kvcache
 from ..ops.attention.problem import VALUE_DIM, AttentionProblem
 from . import alias, parts
-from .vllm_settings import first, is_sm12x, why_context_is_split
+from .vllm_settings import first, why_context_is_split
 
 FLASHINFER = "vllm.utils.flashinfer"
 V32 = "vllm.v1.attention.backends.mla.flashinfer_mla_sparse_sm120"
 V4 = "vllm.models.deepseek_v4.nvidia.flashinfer_sparse"
 MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")
 
-_attend = partial(
+attend = partial(
     flash_mla_with_kvcache,
     block_table=None,
     cache_seqlens=None,
@@ -30,7 +30,7 @@ _attend = partial(
 
 
 def _v32_kernel(impl: Any, q: Tensor, kv_cache: Tensor, indices: Tensor) -> Tensor:
-    out, _ = _attend(q[:, None], kv_cache[:, :, None], indices=indices[:, None], softmax_scale=impl.scale)
+    out, _ = attend(q[:, None], kv_cache[:, :, None], indices=indices[:, None], softmax_scale=impl.scale)
     return out[:, 0]
 
 
@@ -50,7 +50,7 @@ def _v4_kernel(
     extra_sparse_topk_lens: Tensor | None,
 ) -> None:
     """FlashInfer's keywords. A prefill's extra indices come as [T, K], and a decode step's as [T, 1, K]."""
-    _attend(
+    attend(
         query[:, None],
         swa_kv_cache,
         softmax_scale=bmm1_scale,
@@ -77,24 +77,31 @@ def _problem_and_rival(config: Any, fields: Any) -> tuple[AttentionProblem, bool
     return AttentionProblem(1, heads, "v4", fields.head_dim), works
 
 
-def take(config: Any, while_building: ExitStack) -> str | None:
-    """Comes before the model is built, since on SM12x vLLM refuses to build it without FlashInfer."""
-    # A draft model has a type of its own, but the attention layers of its target.
-    model_config = getattr(config.speculative_config, "target_model_config", config.model_config)
-    fields, backend = model_config.hf_text_config, config.attention_config.backend
-    reason = (
+def _fields_of(config: Any) -> Any:
+    """A draft model has a type of its own, but the attention layers of its target."""
+    return getattr(config.speculative_config, "target_model_config", config.model_config).hf_text_config
+
+
+def why_attention_stays(config: Any) -> str | None:
+    """The reasons that hold on any GPU."""
+    kind, backend = _fields_of(config).model_type, config.attention_config.backend
+    return (
         parts.why_unwanted("attention", {"--attention-backend": getattr(backend, "name", backend)})
         or why_context_is_split(config)
         or first(
             {
-                "vLLM's own sparse backends serve this GPU": not is_sm12x(),
-                f"{fields.model_type} has not been tested": fields.model_type not in MODEL_TYPES,
+                f"{kind} has not been tested": kind not in MODEL_TYPES,
                 "HiSparse is on": config.attention_config.hisparse_config is not None,
             }
         )
     )
-    if reason:
+
+
+def take(config: Any, while_building: ExitStack) -> str | None:
+    """Comes before the model is built, since on SM12x vLLM refuses to build it without FlashInfer."""
+    if reason := why_attention_stays(config):
         return reason
+    fields = _fields_of(config)
     problem, flashinfer_works = _problem_and_rival(config, fields)
     if flashinfer_works and not alias.user_asked_for_takeover():
         return "FlashInfer works here, and SM12X_GEMM_TAKEOVER is not 1"

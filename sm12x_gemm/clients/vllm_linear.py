@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..base.environment import environment
+from ..base.formats import FEW_TOKENS
 from ..ops.linear.calls import linear
-from ..ops.linear.problem import FEW_TOKENS
 from . import parts, vllm_hooks
 from .vllm_settings import first
 
@@ -30,7 +30,7 @@ class Kernel:
 
 class Fp8Kernel(Kernel):
     def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x, layer.weight, layer.weight_scale_inv, bias)
+        return linear(x, layer.weight, layer.weight_scale_inv, bias, quantize_input="prefill")
 
 
 class Nvfp4Kernel(Kernel):

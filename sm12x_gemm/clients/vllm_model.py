@@ -15,7 +15,17 @@ from unittest.mock import patch
 
 import torch
 
-from . import parts, vllm_attention, vllm_experts, vllm_indexer, vllm_linear, vllm_mhc, vllm_settings, vllm_warm_up
+from . import (
+    parts,
+    vllm_attention,
+    vllm_experts,
+    vllm_flashmla,
+    vllm_indexer,
+    vllm_linear,
+    vllm_mhc,
+    vllm_settings,
+    vllm_warm_up,
+)
 from .vllm_settings import why_switched_off
 
 LOADER = "vllm.model_executor.model_loader.base_loader"
@@ -58,6 +68,14 @@ class _Model:
         reason = self._why_weights_stay("bf16_linear", {"--linear-backend": self.kernels.linear_backend})
         return vllm_linear.layers_of(self.modules)[1], reason, vllm_linear.take_bf16
 
+    def attention(self) -> _Candidates:
+        """On SM12x it was taken before the model was built."""
+        if vllm_settings.is_sm12x() or not hasattr(self.config.model_config.hf_text_config, "index_topk"):
+            return [], None, vllm_flashmla.take
+        if not (layers := vllm_flashmla.layers_of(self.modules)):
+            return [None], "on this GPU only the FlashMLA backend of V3.2 and GLM is replaced", vllm_flashmla.take
+        return layers, vllm_attention.why_attention_stays(self.config) or self.why_unknown, vllm_flashmla.take
+
     def topk(self) -> _Candidates:
         reason = why_switched_off("topk", {"sparse_indexer_topk_backend": self.kernels.sparse_indexer_topk_backend})
         reason = reason or self.why_unknown or vllm_settings.why_context_is_split(self.config)
@@ -94,7 +112,7 @@ class _Adoption:
     def _take_layers(self, model: torch.nn.Module, config: Any) -> None:
         found = _Model(model, config, self.loader, self.requantise)
         with vllm_warm_up.in_final_form():
-            for part in ("moe", "linear", "bf16_linear", "topk", "mhc"):
+            for part in ("moe", "linear", "bf16_linear", "attention", "topk", "mhc"):
                 if failure := self._attempt(self._take_part, found, part):
                     self.report.note(part, failure)
         # A compiled graph holds each linear layer's kernel, which may change from run to run with our cache.
@@ -110,7 +128,7 @@ class _Adoption:
         self.level, self.remarks = logging.INFO, []
         excuse = self._attempt(vllm_settings.why_no_part, model_config)
         with ExitStack() as while_building:
-            if not excuse and hasattr(fields, "index_topk"):
+            if not excuse and hasattr(fields, "index_topk") and vllm_settings.is_sm12x():
                 self.report.note("attention", self._attempt(vllm_attention.take, config, while_building))
             model = initialize_model(*arguments, **options)
         if excuse := excuse or self._attempt(self._take_layers, model, config):

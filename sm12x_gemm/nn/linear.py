@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import FLOATS, require
+from ..base.formats import Quantising
 from ..ops.linear.calls import linear
 from .formats import Format, KeepsItsFormat, Part, as_part, check_sizes, parts_of, quantised, use_own_names
 
@@ -36,7 +37,7 @@ class Linear(KeepsItsFormat):
         bias: bool = False,
         *,
         format: Format = "fp8",
-        quantize_input: bool | None = None,
+        quantize_input: Quantising = None,
         out_dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,

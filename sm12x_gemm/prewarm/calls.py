@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from ..base.blocks import EXPERT_BLOCKS, block_scales
-from ..base.formats import FLOAT32_BLOCKS, FLOAT32_ROWS, NVFP4_SCALES, FloatType, ScaleFormat
+from ..base.formats import FLOAT32_BLOCKS, FLOAT32_ROWS, NVFP4_SCALES, FloatType, Quantising, ScaleFormat
 from ..base.integers import ceil_div
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
@@ -40,19 +40,21 @@ def linear_problems(
     *,
     out_type: FloatType | None = None,
     bias: bool = False,
-    quantises: bool = True,
+    quantises: Quantising = True,
 ) -> list[Problem]:
-    """`quantises` is whether the tokens are quantised where the format allows it, as they are by default."""
+    """`quantises` is as `linear`'s `quantize_input` for FP8 and MXFP4. Other formats keep their tokens as they are."""
     out_type = out_type or x_type
     aligned = n % (4 if out_type == "f32" else 8) == 0
     gemm = GemmProblem(1, n, k, None, None, form.type, out_type, accumulate=bias, aligned=aligned)
     if form.type == "bf16":
         return [gemm] if x_type == "bf16" else []
-    if quantises and form.scales != NVFP4_SCALES:
-        scales = _as_inferred(n, k, form.scales or (FLOAT32_ROWS if form.by_row else FLOAT32_BLOCKS))
-        return quantising_problems(replace(gemm, sfa=FLOAT32_ROWS, sfb=scales), x_type)
     matrix = _matrix(n, k, form, x_type)
-    return [LinearProblem(1, matrix, out_type, aligned, could_have_whole_scales(matrix))]
+    widening = LinearProblem(1, matrix, out_type, aligned, could_have_whole_scales(matrix))
+    if not quantises or form.scales == NVFP4_SCALES:
+        return [widening]
+    scales = _as_inferred(n, k, form.scales or (FLOAT32_ROWS if form.by_row else FLOAT32_BLOCKS))
+    few = [replace(widening, only_few=True)] if quantises == "prefill" else []
+    return [*few, *quantising_problems(replace(gemm, sfa=FLOAT32_ROWS, sfb=scales), x_type)]
 
 
 def moe_problems(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd
 
-from ..base.formats import FloatType, ScaleFormat
+from ..base.formats import FloatType, Quantising, ScaleFormat
 from ..base.integers import align, ceil_div
 from ..ops.gemm.problem import GemmProblem
 from ..ops.moe.problem import Activation
@@ -95,8 +95,10 @@ class Checkpoint:
             flags = ("attention_bias", "qkv_bias") if _modules(name)[0].startswith("self_attn") else ("mlp_bias",)
             biases = (False, True) if name != "lm_head" and any(map(self.config.fields.get, flags)) else (False,)
             for form in self._forms(name):
+                # The plugins' way for FP8 in blocks has the default's kernels too.
+                usual: Quantising = "prefill" if form.scales and form.scales.rows == 128 else True
                 for bias in biases:
-                    for quantises in (True, False) if self.every_form else (True,):
+                    for quantises in (usual, False) if self.every_form else (usual,):
                         for problem in linear_problems(n, k, form, self.x_type, bias=bias, quantises=quantises):
                             yield Layer(name, problem)
 

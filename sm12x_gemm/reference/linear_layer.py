@@ -5,6 +5,8 @@ from torch import Tensor
 
 from ..base.blocks import EXPERT_BLOCKS, block_scales
 from ..base.encoding import FP8
+from ..base.environment import environment
+from ..base.formats import FEW_TOKENS, Quantising
 from .operands import dequantise
 from .quantise import matrix_to_nvfp4, per_token_cast_to_fp8
 
@@ -17,6 +19,11 @@ def dequantise_weight(values: Tensor, scales: Tensor | None = None, global_scale
         raise ValueError(f"scales of shape {tuple(scales.shape)} do not fit values of shape {tuple(values.shape)}")
     real = dequantise((values, found[0]), found[1])
     return real if global_scale is None else real.mul_(global_scale.reshape(-1, 1))
+
+
+def quantises_at(rows: int, quantize_input: Quantising) -> bool | None:
+    """What `quantize_input` means for a call with so many rows."""
+    return rows > FEW_TOKENS or environment().batch_invariant if quantize_input == "prefill" else quantize_input
 
 
 def linear_input(x: Tensor, weight_scales: Tensor | None, quantize_input: bool | None) -> Tensor:
@@ -36,11 +43,12 @@ def linear(
     bias: Tensor | None = None,
     *,
     global_scale: Tensor | None = None,
-    quantize_input: bool | None = None,
+    quantize_input: Quantising = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias."""
     out = x.new_empty((*x.shape[:-1], len(weight)), dtype=out_dtype) if out is None else out
-    product = linear_input(x, weight_scales, quantize_input) @ dequantise_weight(weight, weight_scales, global_scale).T
+    tokens = linear_input(x, weight_scales, quantises_at(x.shape[:-1].numel(), quantize_input))
+    product = tokens @ dequantise_weight(weight, weight_scales, global_scale).T
     return out.copy_((product if bias is None else product + bias.to(out.dtype)).view(out.shape))

@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
+from ..reference.linear_layer import quantises_at
 from .cases import Case, Device, Samples, Sizes, spread
 from .checker import Core, Guarded, Mismatch, check, core_for
 from .inputs import Random
@@ -35,7 +36,8 @@ class LinearCase(Case):
 
     def _check_rows(self, rows: Tensor | slice, core: Core) -> float:
         out, scales = self.output.tensor[rows], self.weight[1] if len(self.weight) > 1 else None
-        x = reference.linear_input(self.x[rows], scales, self.options.get("quantize_input"))
+        quantises = quantises_at(len(self.x), self.options.get("quantize_input"))
+        x = reference.linear_input(self.x[rows], scales, quantises)
         weight = reference.dequantise_weight(*self.weight)
         exact, magnitude = x @ weight.T, x.abs() @ weight.abs_().T
         if (bias := self.options.get("bias")) is not None:

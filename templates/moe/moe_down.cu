@@ -1,32 +1,11 @@
 // The second half of an expert layer on a few tokens. A block gives some columns of one token: its warps share the
-// token's slots, and their weighted sums are added in a fixed order. The blocks of all tokens for the same columns are
-// neighbours, so an expert that tokens share comes from memory once and then from L2.
+// token's slots, and their weighted sums are added in a fixed order. An expert that tokens share is read for each.
 /*% include "linear/weight.cuh" %*/
 /*% include "linear/stream.cuh" %*/
 /*% include "moe/routing.cuh" %*/
-
-static_assert(TOKEN_TILES == 1 && N % (16 * TILES) == 0);
-
-struct Params {
-    Weight weight;
-    Routing routing;
-    const u8* hidden;  // [slots, K]
-    u8* out;
-    i64 out_stride;  // in bytes
-    int tokens;
-    float output_scale;
-};
+/*% include "moe/down.cuh" %*/
 
 static_assert(sizeof(WarpSums) == {{ plan.smem_bytes }}, "the plan's smem_bytes disagrees with WarpSums");
-
-// Asks L2 for a block's rows of one expert, if they follow one another with no gap.
-DEVICE void prefetch_rows(const Weight& weight, int expert, int row) {
-    if (expert < 0 || weight.row_stride != ROW_BYTES) return;
-    if (elect()) prefetch_l2(weight.row_values(expert, row), 16 * TILES * ROW_BYTES);
-    if (SCALES_VALUES)
-        for (u32 byte = 128 * lane(); byte < 16 * TILES * K / SCALE_DEPTH; byte += 128 * 32)
-            prefetch_line(weight.row_scales(expert, row) + byte);
-}
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_moe_down(const __grid_constant__ Params p) {

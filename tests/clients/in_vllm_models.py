@@ -8,7 +8,7 @@ import pytest
 import torch
 import vllm_models
 from vllm_checkpoints import LAYER, qwen3
-from vllm_host import CARDS, dequantised, envs, error
+from vllm_host import CARDS, envs, error
 from vllm_layers import tokens, warm_up
 from vllm_models import QWEN3, configs, load, loaded_plans  # noqa: F401
 
@@ -107,7 +107,7 @@ def test_the_experts_limit_is_kept(load):
 
 
 def exact_qkv(exact, x, form):
-    x = dequantised(*reference.per_token_cast_to_fp8(x.cpu(), False), (1, 128)) if form == "fp8" else x.cpu().double()
+    x = reference.linear_input(x.cpu(), torch.ones(1), form == "fp8" and len(x) > 16)
     return x @ torch.cat([exact[f"self_attn.{part}_proj"] for part in "qkv"]).T
 
 

@@ -1,8 +1,10 @@
 """Sparse attention, the indexer and mHC in DeepSeek and GLM models that vLLM 0.35 builds, with no FlashInfer."""
 
 from itertools import accumulate, pairwise
+from unittest.mock import MagicMock
 
 import pytest
+import stand_ins
 import torch
 from vllm_host import dequantised, error
 from vllm_models import GLM, V4, V32, configs, load, loaded_plans  # noqa: F401
@@ -16,6 +18,7 @@ from vllm.models.deepseek_v4.nvidia import flashinfer_sparse
 from vllm.models.deepseek_v4.nvidia import model as v4_model
 from vllm.utils import flashinfer
 from vllm.v1.attention.backend import CommonAttentionMetadata
+from vllm.v1.attention.backends.mla import flashmla_sparse
 
 from sm12x_gemm.clients import alias, parts, vllm_attention
 from sm12x_gemm.reference.attention import read_keys, softmax_of_row
@@ -88,11 +91,37 @@ def gather_indexer_keys(cache, values, scales, table, starts):
         scales.view(torch.uint8)[start:end] = own[:, 64 * 128 :].reshape(-1, 4)[: end - start]
 
 
-@pytest.mark.parametrize("fields", [V32, GLM], ids=["v32", "glm"])
-def test_a_prefill_and_a_mixed_step(load, loaded_plans, launches, monkeypatch, fields, record_property):
+@pytest.fixture
+def on_hopper(load, monkeypatch):
+    """As `load`, where vLLM chooses its FlashMLA backend. Its compiled parts are missing, so no call reaches them."""
+
+    def concat(latent, rope, out):
+        out.copy_(torch.cat([latent, rope], -1))
+
+    monkeypatch.setattr(flashmla_sparse, "get_mla_metadata", lambda: (None, None))
+    monkeypatch.setattr(flashmla_sparse.ops, "concat_mla_q", concat)
+    if not stand_ins.ON_GPU:
+        monkeypatch.setattr(torch.accelerator, "current_device_index", lambda: 0)
+        monkeypatch.setattr(torch, "Stream", lambda device: MagicMock())
+
+    def start(fields, variables, **more):
+        more["attention_config"] = configs.AttentionConfig(sparse_mla_force_mqa=True)  # even for a short prefill
+        return load(fields, None, "9.0", variables | {"SM12X_GEMM_TAKEOVER": "1"}, **more)
+
+    return start
+
+
+def test_flashmla_keeps_many_heads(on_hopper):
+    assert "attention (a rank has more than 32 heads)" in on_hopper(V32 | {"num_attention_heads": 64}, {}).line
+
+
+@pytest.mark.parametrize(
+    ("fields", "start"), [(V32, "load"), (GLM, "load"), (V32, "on_hopper")], ids=["v32", "glm", "hopper"]
+)
+def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch, fields, start, record_property):
     """The whole attention module, from hidden states. With so few tokens the indexer chooses all."""
     monkeypatch.setattr("vllm._custom_ops.cp_gather_indexer_k_quant_cache", gather_indexer_keys)
-    loaded = load(fields, variables={"VLLM_DEEP_GEMM_WARMUP": "relax"}, block_size=64)
+    loaded = request.getfixturevalue(start)(fields, variables={"VLLM_DEEP_GEMM_WARMUP": "relax"}, block_size=64)
     assert "attention, topk." in loaded.line
     ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
     stored = dequantised(attention.kv_b_proj.weight, attention.kv_b_proj.weight_scale_inv, (128, 128))

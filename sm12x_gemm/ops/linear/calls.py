@@ -8,6 +8,7 @@ from torch import Tensor
 from ... import reference
 from ...base.blocks import FP4_STORAGE, weight_size
 from ...base.encoding import FLOATS, FP8, require
+from ...base.formats import Quantising
 from . import launch
 
 
@@ -19,7 +20,7 @@ def with_aligned_rows(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format)
 
 
-def _forward(x: Tensor, parts: list[Any], quantize_input: bool | None, out: Tensor) -> Tensor:
+def _forward(x: Tensor, parts: list[Any], quantize_input: Quantising, out: Tensor) -> Tensor:
     rows, n = x.shape[:-1].numel(), out.shape[-1]
     tokens = with_aligned_rows(x if x.dim() == 2 else x.reshape(rows, x.shape[-1]))
     launch.linear("linear", [tokens, *parts], [out if out.dim() == 2 else out.view(rows, n)], (quantize_input,))
@@ -79,7 +80,7 @@ def linear(
     bias: Tensor | None = None,
     *,
     global_scale: Tensor | None = None,
-    quantize_input: bool | None = None,
+    quantize_input: Quantising = None,
     out_dtype: torch.dtype | None = None,
     out: Tensor | None = None,
 ) -> Tensor:
@@ -94,6 +95,7 @@ def linear(
         bias: bfloat16, float16 or float32 [N]. It is rounded to the type of the result.
         global_scale: For NVFP4, float32: one for the weight or one for each row. It multiplies the weight.
         quantize_input: Whether x is quantised. For FP8 and MXFP4 weights it is by default, to FP8 in blocks of 1 x 128.
+            With those, "prefill" quantises only more than 16 rows, and fewer are then faster and more exact.
             For NVFP4 weights True quantises it to NVFP4, which costs much accuracy and is meant for long prefills.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of x.
         out: Where to write the result.
@@ -111,8 +113,9 @@ def linear(
         raise ValueError(f"linear: x has shape {tuple(x.shape)}, but must end in {k} as weight holds {n} x {k} values.")
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"linear: out_dtype is {out_dtype!r}, but must be None or {' or '.join(map(str, FLOATS))}.")
-    if quantize_input is not None and not isinstance(quantize_input, bool):
-        raise TypeError(f"linear: quantize_input is {quantize_input!r}, but must be True, False or None.")
+    is_prefill = isinstance(quantize_input, str) and quantize_input == "prefill"
+    if not (is_prefill or quantize_input is None or isinstance(quantize_input, bool)):
+        raise TypeError(f"linear: quantize_input is {quantize_input!r}, but must be True, False, None or 'prefill'.")
     shape = (*x.shape[:-1], n)
     if out is not None:
         require("linear", "out", out, (out_dtype,) if out_dtype else FLOATS)

@@ -3,14 +3,16 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
+from math import inf
 
+from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import plans
 from ...core.plan import Plan
 from .costs import tile_cost
 from .plan import TRIP_BYTES, WARPS_K, LinearStreamPlan, LinearTilePlan, in_every_tile_shape, neighbours
-from .problem import FEW_TOKENS, LinearProblem
+from .problem import LinearProblem
 
 # The numbers of tokens whose best tiles are built. They serve all others too.
 TYPICAL_TOKENS = (16, 32, 64, 128, 256, 512, 4096)
@@ -24,7 +26,7 @@ def _stream_plans(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> tuple[Lin
     every = (
         LinearStreamPlan(shape.matrix, tiles, warps_n * warps_k, warps_k, trip_bytes, False, overlaps, *alike)
         for tiles, warps_n, warps_k, trip_bytes, overlaps in product(
-            (1, 2), (1, 2, 4), WARPS_K, TRIP_BYTES, (False, True)
+            (1, 2), (1, 2, 4), (*WARPS_K, 6, 12), TRIP_BYTES, (False, True)
         )
         if tiles <= warps_k and warps_n * warps_k <= 16
     )
@@ -44,7 +46,8 @@ def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStre
         blocks = ceil_div(matrix.n, plan.block_n)
         is_one_wave = blocks <= gpu.sms * min(plan.blocks_per_sm, most_warps_in_an_sm // plan.warps)
         most_rows_in_an_sm = ceil_div(blocks, gpu.sms) * plan.block_n
-        has_many_trips = matrix.row_bytes >= 4 * 256 * plan.warps_k
+        # FP4 takes twice as long to widen as the same bytes of FP8, so its long trips need more to hide that.
+        has_many_trips = matrix.row_bytes >= (4 if matrix.bits == 4 else 1.7) * 256 * plan.warps_k
         return (
             plan.wastes_little,
             plan.tiles == tiles,
@@ -53,7 +56,7 @@ def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStre
             min(plan.warps_k, 16 // plan.tiles) if is_one_wave else -abs(plan.trips - 4),
             -most_rows_in_an_sm,
             (plan.trip_bytes == 256) == (token_tiles == 1 and (plan.warps_k == 1 or has_many_trips)),
-            plan.overlaps == (plan.tiles == 2 and plan.trips > 1),
+            plan.overlaps == (plan.trips > (1 if plan.tiles == 2 else 2 if matrix.bits == 8 else inf)),
             -abs(plan.warps - 8),
         )
 
@@ -61,9 +64,9 @@ def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStre
 
 
 def _streams(problem: LinearProblem, gpu: Gpu) -> bool:
-    """From 9 tokens, tiles are faster where rows are short and there are enough for every SM."""
+    """From 9 tokens, tiles are faster for FP4 where rows are short and there are enough for every SM."""
     matrix = problem.matrix
-    suits_tiles = matrix.n >= 0.8 * 64 * gpu.sms and matrix.row_bytes < LONG_ROW_BYTES
+    suits_tiles = matrix.bits == 4 and matrix.n >= 0.8 * 64 * gpu.sms and matrix.row_bytes < LONG_ROW_BYTES
     return problem.streams and not (problem.m > 8 and suits_tiles)
 
 
@@ -96,7 +99,7 @@ def _default_plan(problem: LinearProblem, gpu: Gpu) -> Plan:
 def _all_plans(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
     gpu = plans.figures_for(problem, gpu)
     few = (_default_plan(replace(problem, m=m), gpu) for m in (1, FEW_TOKENS))
-    return tuple(dict.fromkeys((*few, *_built_tile_plans(problem.for_any_m(), gpu))))
+    return tuple(dict.fromkeys((*few, *(() if problem.only_few else _built_tile_plans(problem.for_any_m(), gpu)))))
 
 
 @plans.possible.register

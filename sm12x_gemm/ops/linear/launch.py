@@ -8,7 +8,16 @@ from torch import Tensor
 from ...base.blocks import LINEAR_BLOCKS
 from ...base.encoding import FLOATS, FP8
 from ...base.environment import environment
-from ...base.formats import FLOAT32_ROWS, FLOAT_TYPES, NVFP4_SCALES, SCALE_TYPES, FloatType, ScaleFormat
+from ...base.formats import (
+    FEW_TOKENS,
+    FLOAT32_ROWS,
+    FLOAT_TYPES,
+    NVFP4_SCALES,
+    SCALE_TYPES,
+    FloatType,
+    Quantising,
+    ScaleFormat,
+)
 from ...base.integers import align, ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
@@ -23,7 +32,7 @@ from ..quantise.nvfp4 import Nvfp4Rows, quantise_to_nvfp4
 from ..quantise.problem import QuantiseProblem
 from .nvfp4 import check_takes_nvfp4_tokens, nvfp4_product
 from .plan import LinearStreamPlan
-from .problem import FEW_TOKENS, LinearProblem
+from .problem import LinearProblem
 from .weight import Weight, WeightNames, check_scales, check_weight
 
 NAMES = WeightNames("weight", "weight_scales", "global_scale", "bias")
@@ -82,13 +91,14 @@ def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> li
     return [*quantise_launches(arguments, x, sfa), gemm_launch(arguments, problem, operands)]
 
 
-def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> Launch:
+def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor, only_few: bool = False) -> Launch:
     m, matrix, runtime = len(x), weight.matrix, arguments.runtime
     invariant, aligned = (
         environment().batch_invariant,
         _has_aligned_rows(out) and matrix.n * out.element_size() % 16 == 0,
     )
-    plan = choose(LinearProblem(m, matrix, FLOAT_TYPES[out.dtype], aligned, weight.whole_scales, invariant), runtime)
+    problem = LinearProblem(m, matrix, FLOAT_TYPES[out.dtype], aligned, weight.whole_scales, invariant, only_few)
+    plan = choose(problem, runtime)
     fields = {"weight": weight.fields, "x": "x", "out": "out", "m": m}
     fields |= {"x_stride": byte_strides(x)[0], "out_stride": byte_strides(out)[0]}
     if isinstance(plan, LinearStreamPlan):
@@ -103,17 +113,19 @@ def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -
 
 
 @operation("linear", inputs=("x", *NAMES), outputs=("out",))
-def linear(arguments: Arguments, quantize_input: bool | None) -> list[Launch]:
+def linear(arguments: Arguments, quantize_input: Quantising) -> list[Launch]:
     x, out = arguments.tensor("x", [torch.bfloat16, torch.float16], 2), arguments.tensor("out", FLOATS, 2)
     weight = check_weight(arguments, NAMES, 2, FLOAT_TYPES[x.dtype], LINEAR_BLOCKS)
     matrix = weight.matrix
     can_quantise = matrix.type != "bf16" and matrix.scales != NVFP4_SCALES
     if quantize_input and matrix.type == "bf16":
-        raise arguments.error("quantize_input is True, but must be False or None with bf16 weights.")
+        raise arguments.error(f"quantize_input is {quantize_input!r}, but must be False or None with bf16 weights.")
+    if quantize_input == "prefill" and not can_quantise:
+        raise arguments.error("quantize_input is 'prefill', but must be True, False or None with NVFP4 weights.")
     if to_nvfp4 := quantize_input and matrix.scales == NVFP4_SCALES:
         check_takes_nvfp4_tokens(arguments, NAMES, weight)
     quantises = can_quantise and quantize_input is not False
-    if not quantises:
+    if not quantises or quantize_input == "prefill":
         arguments.rows_aligned("x")
     arguments.limit("the number of rows in x", len(x), MAX_M)
     arguments.limit("the number of elements in the result", out.numel(), MAX_OUTPUTS)
@@ -129,6 +141,11 @@ def linear(arguments: Arguments, quantize_input: bool | None) -> list[Launch]:
             quantise_to_nvfp4(arguments, x, tokens),
             nvfp4_product(arguments, tokens, NAMES, weight, ("out", out[None])),
         ]
+    if quantize_input == "prefill" and not environment().batch_invariant:
+        # Both ways are planned, so that a manifest, and a warm-up, covers every number of tokens.
+        few = _by_widening(arguments, weight, x[:FEW_TOKENS], out[:FEW_TOKENS], only_few=True)
+        many = _by_gemm(arguments, weight, x, out)
+        return [few] if len(x) <= FEW_TOKENS else many
     if quantises or matrix.type == "bf16":
         return _by_gemm(arguments, weight, x, out)
     return [_by_widening(arguments, weight, x, out)]

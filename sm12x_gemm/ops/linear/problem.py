@@ -4,11 +4,9 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...base.blocks import EXPERT_BLOCKS, NVFP4_BLOCK
-from ...base.formats import FloatType, ScaleFormat, ValueType
+from ...base.formats import FEW_TOKENS, FloatType, ScaleFormat, ValueType
 from ...core.problem import Problem
 from ..gemm.problem import K_MULTIPLES, MAX_K, MAX_N
-
-FEW_TOKENS = 16  # up to here, weights stream from memory straight to registers
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,6 +56,7 @@ class LinearProblem(Problem):
     aligned: bool = True  # every row of the output starts on a 16-byte boundary
     whole_scales: bool = False  # a row's scales for 128 elements are several, and one aligned load gets them
     invariant: bool = False  # a row's bits must not depend on m
+    only_few: bool = False  # more than FEW_TOKENS rows are another problem's
 
     @property
     def streams(self) -> bool:
@@ -73,4 +72,4 @@ class LinearProblem(Problem):
         return replace(self, m=1)
 
     def batch_invariant(self) -> "LinearProblem":
-        return replace(self, invariant=True)
+        return replace(self, invariant=True, only_few=False)

@@ -6,14 +6,14 @@ from itertools import product
 from math import sqrt
 from statistics import NormalDist
 
+from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import plans
 from ...core.plan import Plan
 from ..linear.costs import tile_cost
 from ..linear.plan import TRIP_BYTES, WARPS_K, StreamingPlan, in_every_tile_shape, neighbours
-from ..linear.problem import FEW_TOKENS
-from .plan import CombinePlan, DownPlan, ExpertTilePlan, GateUpPlan, SortPlan
+from .plan import CombinePlan, DownByExpertPlan, DownPlan, ExpertTilePlan, GateUpPlan, SortPlan
 from .problem import MoeProblem
 
 # A streaming plan is built for each range of tokens. These are the ranges' ends, and the numbers that are planned for.
@@ -49,6 +49,11 @@ def _stream_plans(problem: MoeProblem) -> tuple[StreamingPlan, ...]:
             DownPlan(matrix, tiles, each * warps_k, warps_k, trip_bytes, False, False, 1, top_k, prefetches)
             for tiles, each, warps_k, trip_bytes, prefetches in product((1, 2), slot_warps, (1, 2), TRIP_BYTES, either)
         ]
+        every += [
+            DownByExpertPlan(matrix, tiles, warps, 1, trip_bytes, early, False, 1, top_k, prefetches, problem.m)
+            for tiles, warps, trip_bytes, early, prefetches in product((1, 2), (4, 8, 16), TRIP_BYTES, either, either)
+            if problem.m > 2
+        ]
     return tuple(plan for plan in every if plan.is_sound)
 
 
@@ -73,6 +78,8 @@ def _gate_up_merit(plan: StreamingPlan, problem: MoeProblem, gpu: Gpu) -> tuple[
 
 def _down_merit(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> tuple[float, ...]:
     matrix, is_short = plan.matrix, problem.m <= 2
+    if isinstance(plan, DownByExpertPlan):
+        return (2, plan.tiles == 1, plan.warps == 8, plan.trip_bytes == 128, plan.early_tokens, plan.prefetches)
     room = BUSY_WARPS * gpu.sms / (problem.m * matrix.n / 16)
     if is_short:
         # All slots go side by side, so that their weights arrive while the first half still runs.

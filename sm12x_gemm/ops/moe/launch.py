@@ -61,9 +61,7 @@ def _unsorted_launches(layer: Layer, gate_up: GateUpPlan, down: DownPlan) -> lis
         Launch(
             gate_up, layer.slots * gate_up.matrix.n // (16 * gate_up.tiles), shared | first | {"limit": layer.limit}
         ),
-        Launch(
-            down, tokens * down.matrix.n // (16 * down.tiles), shared | second | {"output_scale": layer.output_scale}
-        ),
+        Launch(down, down.blocks(tokens), shared | second | {"output_scale": layer.output_scale}),
     ]
 
 

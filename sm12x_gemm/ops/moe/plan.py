@@ -4,11 +4,11 @@ from dataclasses import dataclass
 from math import gcd
 from typing import ClassVar
 
-from ...base.formats import FloatType
+from ...base.formats import FEW_TOKENS, FloatType
+from ...base.integers import align
 from ...core.parameters import BOOL, F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ..linear.plan import TILE_FIELDS, StreamingPlan, TilingPlan
-from ..linear.problem import FEW_TOKENS
 from ..linear.weight import WEIGHT_FIELDS
 from .problem import MAX_EXPERTS, Activation
 
@@ -53,6 +53,33 @@ class DownPlan(StreamingPlan):
 
     top_k: int = 1
     prefetches: bool = False  # L2 is asked for all of a block's weights at its start
+
+    def blocks(self, tokens: int) -> int:
+        return tokens * self.matrix.n // (16 * self.tiles)
+
+
+@dataclass(frozen=True)
+class DownByExpertPlan(DownPlan):
+    """With `prefetches`, L2 is asked for a warp's next expert."""
+
+    template: ClassVar[str] = "moe/moe_down_by_expert.cu"
+
+    max_tokens: int = FEW_TOKENS
+
+    @property
+    def max_slots(self) -> int:
+        return align(self.max_tokens * self.top_k, 4)
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.max_slots * (64 * self.tiles + 28) + 16
+
+    @property
+    def registers(self) -> int:
+        return super().registers + 8
+
+    def blocks(self, tokens: int) -> int:
+        return super().blocks(1)
 
 
 @dataclass(frozen=True)

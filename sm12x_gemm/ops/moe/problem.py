@@ -3,8 +3,9 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, get_args
 
+from ...base.formats import FEW_TOKENS
 from ...core.problem import Problem
-from ..linear.problem import FEW_TOKENS, Matrix
+from ..linear.problem import Matrix
 
 Activation = Literal["silu", "swigluoai", "gelu_tanh"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)

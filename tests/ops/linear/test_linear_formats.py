@@ -35,6 +35,21 @@ def test_one_launch_up_to_16_rows(device, launches, tokens, count):
     assert len(launches) == count
 
 
+@pytest.mark.parametrize(("rows", "invariant", "same_as"), [(16, 0, False), (17, 0, True), (3, 1, True)])
+def test_prefill_quantises_only_many_rows(device, setenv, rows, invariant, same_as):
+    setenv(BATCH_INVARIANT=invariant)
+    case = testing.linear(rows, N, K, device, quantize_input="prefill")
+    other = twin(replace(case, options={"quantize_input": same_as}))
+    case.run(), other.run()
+    case.check()
+    assert testing.same_bits(case.output.tensor, other.output.tensor)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "bf16"])
+def test_prefill_is_for_the_formats_that_quantise_by_default(device, refuse, name):
+    refuse(testing.linear(FEW, N, K, device, FORMS[name], quantize_input="prefill"), "quantize_input is 'prefill'")
+
+
 @pytest.mark.parametrize(("name", "quantises"), [("fp8", True), ("mxfp4", True), ("nvfp4", False), ("bf16", False)])
 def test_which_formats_quantise_by_default(device, name, quantises):
     case = testing.linear(FEW, N, K, device, FORMS[name], bias=None if quantises else torch.float32)

@@ -1,0 +1,107 @@
+// The second half of an expert layer on enough tokens that some share an expert. A block gives some columns of all
+// tokens. Its warps take the experts in turn, so each is read once, and then each token's slots are added in order.
+/*% include "linear/weight.cuh" %*/
+/*% include "linear/stream.cuh" %*/
+/*% include "moe/routing.cuh" %*/
+/*% include "moe/down.cuh" %*/
+
+constexpr int MAX_SLOTS = {{ plan.max_slots }}, COLUMNS = 16 * TILES;
+static_assert(WARPS_K == 1);
+
+// Up to eight slots of one expert are a batch, which is known by its first slot.
+struct Shared {
+    float products[MAX_SLOTS][COLUMNS];  // of each slot, times its weight
+    alignas(16) int experts[MAX_SLOTS];
+    float weights[MAX_SLOTS];
+    u16 members[MAX_SLOTS][8], counts[MAX_SLOTS], batches[MAX_SLOTS];
+    alignas(16) int batch_count;
+};
+static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "the plan's smem_bytes disagrees with Shared");
+
+// The batches come in any order, which changes no sum.
+DEVICE void find_batches(const Params& p, Shared& shared) {
+    for (int slot = threadIdx.x; slot < MAX_SLOTS; slot += THREADS) {
+        const int real = min(slot, p.tokens * TOP_K - 1);
+        const u32 weight_bits = p.routing.weight_bits_of(real / TOP_K, real % TOP_K);
+        const int expert = p.routing.expert_of(p.routing.id_of(real));
+        shared.experts[slot] = slot == real ? expert : -1;
+        shared.weights[slot] = decode_any_float(weight_bits, p.routing.weights_type);
+    }
+    if (threadIdx.x == 0) shared.batch_count = 0;
+    sync_block();
+    for (int slot = threadIdx.x; slot < MAX_SLOTS; slot += THREADS) {
+        const int expert = shared.experts[slot];
+        if (expert < 0) continue;
+        // A bit for each slot of the same expert.
+        u32 same[ceil_div(MAX_SLOTS, 32)] = {};
+        int before = 0, after = 0;
+#pragma unroll
+        for (int other = 0; other < MAX_SLOTS; ++other)
+            if (shared.experts[other] == expert) same[other / 32] |= 1u << other % 32;
+#pragma unroll
+        for (int word = 0; word < ceil_div(MAX_SLOTS, 32); ++word) {
+            const u32 earlier = same[word] & u32((1ull << clamp(slot - 32 * word, 0, 32)) - 1);
+            before += popcount(earlier), same[word] ^= earlier;
+        }
+        if (before % 8) continue;
+#pragma unroll
+        for (int word = 0; word < ceil_div(MAX_SLOTS, 32); ++word)
+#pragma unroll 1
+            for (u32 left = same[word]; left && after < 8; left &= left - 1)
+                shared.members[slot][after++] = 32 * word + trailing_ones(~left);
+        shared.counts[slot] = after;
+        shared.batches[atomic_add_shared(&shared.batch_count, 1)] = slot;
+    }
+    sync_block();
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
+sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
+    Shared& shared = shared_memory<Shared>();
+    const int first_column = blockIdx.x * COLUMNS;
+    const auto row_of = [&](int tile, int half) { return first_column + 16 * tile + 8 * half + quad(); };
+    // Only `hidden` must wait for the first half. So the first weights arrive while that still runs.
+    griddep_inputs_are_final();
+    griddep_launch_dependents();
+    find_batches(p, shared);
+
+    const int batch_count = shared.batch_count;
+#pragma unroll 1
+    for (int batch = warp_index(); batch < batch_count; batch += WARPS) {
+        const int first = shared.batches[batch], expert = shared.experts[first], count = shared.counts[first];
+        if ({{ plan.prefetches }}) {
+            if (batch < WARPS) prefetch_rows(p.weight, expert, first_column);
+            if (batch + WARPS < batch_count)
+                prefetch_rows(p.weight, shared.experts[shared.batches[batch + WARPS]], first_column);
+        }
+        RowFactors factors[TILES][2];
+#pragma unroll
+        for (int at = 0; at < 2 * TILES; ++at)
+            factors[at / 2][at % 2] = p.weight.load_factors(expert, row_of(at / 2, at % 2));
+
+        const u8* const hidden[1] = {p.hidden + shared.members[first][min(quad(), count - 1)] * (2 * K)};
+        Sums sums = {};
+        add_product(sums, p.weight, expert, row_of, hidden, 0, [] { griddep_wait(); });
+#pragma unroll
+        for (int parity = 0; parity < 2; ++parity) {
+            if (2 * in_quad() + parity >= count) break;
+            const int slot = shared.members[first][2 * in_quad() + parity];
+#pragma unroll
+            for (int at = 0; at < 2 * TILES; ++at) {
+                const float product = p.weight.finish(sums[at / 2][0][at % 2 * 2 + parity], factors[at / 2][at % 2]);
+                shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
+            }
+        }
+    }
+    griddep_wait();
+    sync_block();
+    for (int at = threadIdx.x; at < p.tokens * COLUMNS; at += THREADS) {
+        const int token = at / COLUMNS, column = at % COLUMNS;
+        float total = 0;
+#pragma unroll
+        for (int choice = 0; choice < TOP_K; ++choice)
+            if (const int slot = token * TOP_K + choice; shared.experts[slot] >= 0)
+                total += shared.products[slot][column];
+        store_float<X>(p.out + token * p.out_stride, first_column + column, total * p.output_scale);
+    }
+}
