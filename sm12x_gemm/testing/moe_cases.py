@@ -116,7 +116,8 @@ def samples(sizes: Sizes) -> Samples:
         for rows in (sizes.few_rows, sizes.many_rows)
         for name in ("fp8", "mxfp4", "nvfp4")
     }
-    made["moe, one token"] = partial(moe, 1, 5, 2, hidden, width)
+    # Only with many columns does a block serve all tokens.
+    made["moe, many columns"] = partial(moe, 9, 3, 2, 2048, 32)
     shape = sizes.many_rows, 5, 2, align(hidden, 64), align(width, 64)
     made["moe, quantised tokens"] = partial(moe, *shape, form=WEIGHT_FORMATS["nvfp4"], quantize_input=True)
     return made

@@ -2,6 +2,7 @@
 // scales as the quantiser's kernel gives, which saves a launch.
 
 constexpr Float UNQUANTISED = Float::{{ plan.gemm.quantises }};
+static_assert(STAGES == 1);
 
 // Where a lane's tokens start. Those past the end repeat the last one, and their sums are dropped.
 struct TokenRows {
@@ -40,7 +41,15 @@ struct Tokens {
 
     DEVICE void fetch_scales(const Gemm&, const TokenRows&, int) {}
 
-    DEVICE void prepare() {
+    // The tokens come a trip before their weights, so that they are quantised while those are on their way.
+    DEVICE void prepare(const TokenRows& rows, int next_block) {
+        keep_order();
+        quantise();
+        if (K_BLOCKS > SPLIT * WARPS_K) fetch_values(rows, next_block);
+        keep_order();
+    }
+
+    DEVICE void quantise() {
 #pragma unroll
         for (int j = 0; j < TOKEN_TILES; ++j) {
             // Compared as integers, so that a NaN wins and shows in the scale.

@@ -31,7 +31,7 @@ struct Tokens {
         for (int j = 0; j < 2 * TOKEN_TILES; ++j) scales[j].fetch(rows.scales[j], p.sfa_strides, block);
     }
 
-    DEVICE void prepare() {}
+    DEVICE void prepare(const TokenRows&, int) {}
     DEVICE float scale(int j, int parity, int block, int step) const {
         return scales[2 * j + parity].value(block, step);
     }

@@ -14,6 +14,8 @@ constexpr int WEIGHT_SCALES = ScalesB::ROWS == 1 ? 2 * WEIGHT_TILES : ceil_div(W
 // But one MMA must not mix two scales: with a scale for each 32 elements, runs are 8 bytes rather than 16.
 constexpr int RUN_WORDS = FP4 || ScalesA::PER_BLOCK == 4 || ScalesB::PER_BLOCK == 4 ? 2 : 4;
 
+constexpr bool QUANTISES = {{ plan.gemm.quantises is not none }};
+
 using Params = Gemm;
 using Shared = Partials<SPLIT, WARPS_K, BLOCK_M, BLOCK_N>;
 static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "StreamPlan.smem_bytes disagrees with Shared");
@@ -63,14 +65,13 @@ struct Stage {
 #pragma unroll
         for (int i = 0; i < 2 * WEIGHT_TILES; ++i)
             fetch_row<FP4 ? 4 : RUN_WORDS, B_ROW_BYTES, true>(weights[i], rows.weights[i], block);
-        tokens.fetch_values(rows.tokens, block);
+        if constexpr (!QUANTISES) tokens.fetch_values(rows.tokens, block);
 #pragma unroll
         for (int i = 0; i < WEIGHT_SCALES; ++i) weight_scales[i].fetch(rows.weight_scales[i], p.sfb_strides, block);
         tokens.fetch_scales(p, rows.tokens, block);
     }
 
     DEVICE void multiply(float (&acc)[WEIGHT_TILES][TOKEN_TILES][4], int block) {
-        tokens.prepare();
 #pragma unroll
         for (int i = 0; i < WEIGHT_TILES; ++i) {
             auto &top = weights[2 * i], &bottom = weights[2 * i + 1];
@@ -131,10 +132,12 @@ sm12x_stream_gemm(const __grid_constant__ Params p) {
             const Rows from(p, tile.group, row, row + rows - 1, tile.column + warp_column);
             float acc[WEIGHT_TILES][TOKEN_TILES][4] = {};
             Stage stages[STAGES];
+            if constexpr (QUANTISES) stages[0].tokens.fetch_values(from.tokens, min(begin + warp_k, end - 1));
 #pragma unroll 1
             for (int first = begin + warp_k; first < end; first += STAGES * WARPS_K) {
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s) stages[s].fetch(p, from, min(first + s * WARPS_K, end - 1));
+                stages[0].tokens.prepare(from.tokens, min(first + WARPS_K, end - 1));
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s)
                     if (const int block = first + s * WARPS_K; block < end) stages[s].multiply(acc, block);

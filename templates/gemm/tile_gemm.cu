@@ -68,6 +68,11 @@ struct Accumulator {
 // Where a K block lies in the tensor maps: its number within a row, and the matrices of A and B that hold it.
 struct Place { int block, a_matrix, b_matrix; };
 
+// Gradients are added where they lie, so that no warp waits for c. Each element gets one addition.
+DEVICE bool adds_in_place(const Gemm& p) {
+    return GROUPING == Grouping::k_grouped && ACCUMULATE && ALIGNED && OUT == Float::f32 && p.c == p.d;
+}
+
 // KRange tells which K blocks a tile adds up.
 /*% include "gemm/tile_k_" ~ plan.k_range ~ ".cuh" %*/
 
@@ -101,6 +106,17 @@ DEVICE void apply_global_scales(Accumulator& acc, const Gemm& p, const Tile& til
     }
 }
 
+// Gradients are added to d in L2, where an addition that finds no line holds up those behind it.
+DEVICE void prefetch_gradients(const Gemm& p, const Accumulator& acc, const Tile& tile) {
+#pragma unroll
+    for (int i = 0; i < TILES_M; ++i) {
+        const int row = tile.row + min(acc.row(i) + lane() % 16, tile.rows - 1);
+        const u8* d = p.d + p.d_strides.offset(tile.group, row);
+        for (int column = lane() / 16 * 32; column < WARP_N; column += 64)
+            prefetch_line(d + 4 * min(tile.column + acc.column + column, N - 1));
+    }
+}
+
 DEVICE void consume(const Params& p, Shared& shared, int warp) {
     Ring<STAGES> ring{shared.barriers};
     while (true) {
@@ -109,6 +125,7 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
         if (tile.group < 0) break;
         Accumulator acc = {warp % WARPS_M, warp / WARPS_M * WARP_N, {}};
         const KRange k(p.gemm, tile);
+        if (adds_in_place(p.gemm)) prefetch_gradients(p.gemm, acc, tile);
         multiply(acc, shared, ring, k, k.is_empty() ? 0 : tile.rows);
         if constexpr (NVFP4) apply_global_scales(acc, p.gemm, tile);
         write_tile(p, shared, acc, tile, warp);

@@ -8,15 +8,13 @@ DEVICE void write_row(const Gemm& p, const Accumulator& acc, const Tile& tile, i
 #pragma unroll
     for (int e = 0; e < 2 * TILES_N; ++e) results[e / 2][e % 2] = acc.sums[i][e / 2][2 * half + e % 2] * SUM_GAIN;
 
-    // Gradients are added where they lie, so that no warp waits for c. Each element gets one addition.
-    if constexpr (GROUPING == Grouping::k_grouped && ACCUMULATE && ALIGNED && OUT == Float::f32)
-        if (p.c == p.d) {
-            float* own = reinterpret_cast<float*>(p.d + p.d_strides.offset(tile.group, row)) + column + 2 * in_quad();
+    if (adds_in_place(p)) {
+        float* own = reinterpret_cast<float*>(p.d + p.d_strides.offset(tile.group, row)) + column + 2 * in_quad();
 #pragma unroll
-            for (int j = 0; j < TILES_N; ++j)
-                if (live && column + 8 * j + 2 * in_quad() < N) add_to_pair(own + 8 * j, results[j]);
-            return;
-        }
+        for (int j = 0; j < TILES_N; ++j)
+            if (live && column + 8 * j + 2 * in_quad() < N) add_to_pair(own + 8 * j, results[j]);
+        return;
+    }
     // All of the row's c is asked for before the first store, which no later load could pass.
 #pragma unroll
     for (int j = 0; j < TILES_N; ++j)

@@ -28,10 +28,7 @@ struct Descriptors {
 // One strip's product for one stage, on its way to the sums.
 struct Product {
     static constexpr int SPAN = StagedB::SPAN;
-    // Whether a lane has registers for a scale of each of its columns, which it then reads while the MMAs run.
-    static constexpr bool HOLDS_COLUMNS = {{ plan.holds_column_scales }};
     float sums[TILES_N][4], a_scales[2], b_scales[ceil_div(WARP_N, SPAN)];
-    Words<2> column_scales[TILES_N];
     const float* columns;
     Mbarrier* empty;
 
@@ -48,24 +45,19 @@ struct Product {
             a_scales[half] = (notes.a.entries + acc.row(0) + quad())[strip * 16 * WARPS_M + 8 * half];
 #pragma unroll
         for (int s = 0; SPAN > 1 && s < WARP_N / SPAN; ++s) b_scales[s] = columns[s];
-#pragma unroll
-        for (int j = 0; HOLDS_COLUMNS && j < TILES_N; ++j)
-            column_scales[j] = reinterpret_cast<const Words<2>*>(columns)[4 * j + in_quad()];
     }
 
     // PENDING products were started after this one.
     template <int PENDING> DEVICE void finish(float (&to)[TILES_N][4], bool frees_stage) {
         wgmma_wait<PENDING>(BF16 ? to : sums);
-        if (frees_stage && (SPAN > 1 || HOLDS_COLUMNS)) release(empty);
+        if (frees_stage && SPAN > 1) release(empty);
 #pragma unroll
         for (int e = 0; !BF16 && e < 4 * TILES_N; ++e) {
             const int j = e / 4;
-            const float b_scale = SPAN > 1        ? b_scales[8 * j / SPAN]
-                                  : HOLDS_COLUMNS ? as_float(column_scales[j].w[e % 2])
-                                                  : columns[8 * j + 2 * in_quad() + e % 2];
+            const float b_scale = SPAN > 1 ? b_scales[8 * j / SPAN] : columns[8 * j + 2 * in_quad() + e % 2];
             to[j][e % 4] = fmaf(sums[j][e % 4], a_scales[e % 4 / 2] * b_scale, to[j][e % 4]);
         }
-        if (frees_stage && SPAN == 1 && !HOLDS_COLUMNS) release(empty);
+        if (frees_stage && SPAN == 1) release(empty);
     }
 };
 

@@ -69,11 +69,6 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
 #pragma unroll 1
     for (int batch = warp_index(); batch < batch_count; batch += WARPS) {
         const int first = shared.batches[batch], expert = shared.experts[first], count = shared.counts[first];
-        if ({{ plan.prefetches }}) {
-            if (batch < WARPS) prefetch_rows(p.weight, expert, first_column);
-            if (batch + WARPS < batch_count)
-                prefetch_rows(p.weight, shared.experts[shared.batches[batch + WARPS]], first_column);
-        }
         RowFactors factors[TILES][2];
 #pragma unroll
         for (int at = 0; at < 2 * TILES; ++at)

@@ -135,8 +135,8 @@ DEVICE Threshold refine(Shared& shared, const Crew& crew, Run& run, int warp, co
     if (lane() == 0) word(shared.bin_totals[PASS], warp) = in_warp;
     crew.sync();
     if (warp == 0) {
-        const Words<4> totals = crew.add_up(&shared.bin_totals[PASS][lane() % (WARPS / 4)], crew.size);
-        const Crossing coarse(lane() < WARPS / 4 ? totals : Words<4>{}, known.wanted);
+        // The later lanes repeat the totals, but the crossing comes before them.
+        const Crossing coarse(crew.add_up(&shared.bin_totals[PASS][lane() % (WARPS / 4)], crew.size), known.wanted);
         const u32 wanted = known.wanted - coarse.before;
         // The remainder keeps the address inside the histogram even if the scores changed between passes.
         const Crossing fine(crew.add_up(&shared.bins[PASS][coarse.index % WARPS * 32 + lane()], crew.size), wanted);

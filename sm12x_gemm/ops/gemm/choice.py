@@ -14,10 +14,11 @@ from .tile import TilePlan, tile_candidates, uses_wgmma
 GemmPlan = StreamPlan | TilePlan
 
 # For one weight shape and scale layout. Finer choices are worth compiling only where the estimates are the card's own.
-MAX_KERNELS, MAX_CALIBRATED_KERNELS = 8, 10
+MAX_KERNELS, MAX_FITTED_KERNELS = 8, 10
 # Row counts, and how much they matter: most steps decode a few dozen rows, and the rest are full prefill chunks.
 ROW_COUNT_WEIGHTS = {16: 3, 32: 3, 64: 3, 128: 4, 4096: 8}
-ROW_COUNT_WEIGHTS |= dict.fromkeys((96, 192, 256, 384, 512, 640, 1024, 1100, 2500), 1)
+ROW_COUNT_WEIGHTS |= dict.fromkeys((96, 192, 256, 384, 512, 640, 1024, 2500), 1)
+ROW_COUNT_WEIGHTS[1100] = 2  # just past a round number, where the tiles that suit it take one more wave
 WORTH_A_KERNEL = 0.99  # one more kernel must cut the weighted loss to this share
 
 
@@ -82,7 +83,7 @@ def plans_for_shape(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPla
         regular = replace(shape, grouping="batched") if is_contiguous(shape) else shape
         typical = [replace(regular, m=rows) for rows in ROW_COUNT_WEIGHTS]
         costs = [[rank(plan, problem, gpu) for problem in typical] for plan in every]
-        most = MAX_CALIBRATED_KERNELS if gpu.is_calibrated else MAX_KERNELS
+        most = MAX_FITTED_KERNELS if gpu.is_calibrated or gpu.is_hopper else MAX_KERNELS
         return tuple(every[i] for i in _choose_covering_plans(costs, most - len(heights)))
     if is_contiguous(shape):
         typical = [replace(shape, m=8 * shape.alignment, groups=max(shape.groups, 16))]

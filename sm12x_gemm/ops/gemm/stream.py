@@ -9,10 +9,11 @@ from typing import ClassVar
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core.parameters import Struct
-from .plan import GEMM_FIELDS, GemmPlan, Geometry, compiled_part, expected_work, is_regular, k_blocks
+from .plan import GEMM_FIELDS, GemmPlan, Geometry, b_block_bytes, compiled_part, expected_work, is_regular, k_blocks
 from .problem import GemmProblem
 
-PREFETCH_US = 1.5
+# How long memory works ahead for a kernel. A long one starts in the slow end of the one before, which leaves more.
+PREFETCH_US, MOST_PREFETCH_US, PREFETCH_SHARE = 1.5, 4.0, 0.16
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class StreamPlan(GemmPlan):
     def registers(self) -> int:
         """A thread's, a little overestimated."""
         weights, tokens = self.block_n // self.warps_n // 8, self.block_m // 8
-        stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * (16 if self.gemm.quantises else 8)
+        stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * (20 if self.gemm.quantises else 8)
         pointers = weights + tokens
         for scales, rows in ((self.gemm.sfa, 2 * tokens), (self.gemm.sfb, weights)):
             if scales:
@@ -50,7 +51,9 @@ class StreamPlan(GemmPlan):
 
     @cached_property
     def blocks_per_sm(self) -> int:
-        return max(1, min(65536 // self.registers, 1536) // self.threads)
+        # Beside few rows, quantising takes more registers than the estimate has to spare.
+        spare = 8 if self.gemm.quantises and self.block_n == 16 * self.warps_n else 0
+        return max(1, min(65536 // (self.registers + spare), 1536) // self.threads)
 
     def fits(self, gpu: Gpu) -> bool:
         return (
@@ -68,7 +71,9 @@ class StreamPlan(GemmPlan):
         # several each, but two waves of them even out better than one.
         room = sms if capped else tiles * self.split if is_regular(problem) else 2 * sms * self.blocks_per_sm
         grid = max(1, min(tiles, room // self.split)) * self.split
-        return Geometry(grid, 1, self.prefetch(gpu, grid, PREFETCH_US), 0)
+        reading_us = tiles * self.block_n * k_blocks(problem) * b_block_bytes(problem) / (gpu.read_gb_s * 1e3)
+        ahead_us = min(max(PREFETCH_US, PREFETCH_SHARE * reading_us), MOST_PREFETCH_US)
+        return Geometry(grid, 1, self.prefetch(gpu, grid, ahead_us), 0)
 
 
 def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
@@ -86,6 +91,7 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
             and stages * (warp_n + block_m) <= 128
             and (stages == 1 or warps_n * warps_k < 16)
             and (stages > 1 or problem.b_type != "e2m1" or blocks < 2 * warps_k * split)  # FP4 stages are half as big
+            and (stages == 1 or not problem.quantises)  # it holds the next trip's tokens instead
             # Many experts' weights go at the speed of memory, which likes small blocks that read long runs.
             and (is_regular(problem) or (stages <= 2 and warp_n <= 32 and run >= min(4, blocks // 2)))
         )

@@ -42,7 +42,7 @@ MMA_TILES = {
 WGMMA_TILES = {
     **{(64, n): (4, 1) for n in (32, 48, 64, 96, 128)},
     **{(64, n): (4, 2) for n in (192, 256)},
-    **{(128, n): (8, 1) for n in (32, 48, 64, 96, 128, 160, 192)},
+    **{(128, n): (8, 1) for n in (32, 48, 64, 96, 128, 144, 160, 192)},
     (256, 128): (8, 1),
 }
 
@@ -123,13 +123,6 @@ class TilePlan(GemmPlan):
         """How many stages the wgmma core overlaps, which takes a second product's registers."""
         has_room = self.block_m == 16 * self.warps_m and 3 * self.wgmma_n // 2 + 30 <= self.thread_registers
         return 4 if has_room and self.stages >= 3 and self.gemm.sfb and self.gemm.sfb.rows > 1 else 1
-
-    @property
-    def holds_column_scales(self) -> bool:
-        """Whether the wgmma core reads a stage's scales ahead, where groups along K have one for each column."""
-        has_room = self.block_m == 16 * self.warps_m and 5 * self.wgmma_n // 4 + 40 <= self.thread_registers
-        sfb = self.gemm.sfb
-        return has_room and self.gemm.grouping == "k_grouped" and sfb is not None and sfb.rows == 1
 
     @property
     def smem_bytes(self) -> int:

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
-from math import inf
 
 from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
@@ -40,6 +39,7 @@ def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStre
     # With 16 tokens, reading them takes longer than reading the weights, unless two tiles share that.
     tiles = 2 if token_tiles > 1 and matrix.n >= 0.9 * 32 * gpu.sms else 1
 
+    is_short = matrix.row_bytes <= 512  # then even trips of 64 bytes beat a warp that has whole rows to itself
     most_warps_in_an_sm = 32 if token_tiles == 1 and matrix.row_bytes <= 2 * LONG_ROW_BYTES else 16
 
     def merit(plan: LinearStreamPlan) -> tuple[float, ...]:
@@ -48,15 +48,20 @@ def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStre
         most_rows_in_an_sm = ceil_div(blocks, gpu.sms) * plan.block_n
         # FP4 takes twice as long to widen as the same bytes of FP8, so its long trips need more to hide that.
         has_many_trips = matrix.row_bytes >= (4 if matrix.bits == 4 else 1.7) * 256 * plan.warps_k
+        if matrix.bits == 8:
+            gains_by_overlap = plan.trips > 2 and plan.trip_bytes <= 128
+        else:
+            gains_by_overlap = plan.trips > 1 and plan.tiles == 2
         return (
             plan.wastes_little,
             plan.tiles == tiles,
+            is_short and is_one_wave and plan.warps_k > 1,
             plan.trip_bytes >= 128,
             is_one_wave,
             min(plan.warps_k, 16 // plan.tiles) if is_one_wave else -abs(plan.trips - 4),
             -most_rows_in_an_sm,
             (plan.trip_bytes == 256) == (token_tiles == 1 and (plan.warps_k == 1 or has_many_trips)),
-            plan.overlaps == (plan.trips > (1 if plan.tiles == 2 else 2 if matrix.bits == 8 else inf)),
+            plan.overlaps == gains_by_overlap,
             -abs(plan.warps - 8),
         )
 

@@ -81,8 +81,10 @@ _Streaming = TypeVar("_Streaming", bound=StreamingPlan)
 def neighbours(plan: _Streaming, others: Iterable[_Streaming]) -> list[_Streaming]:
     """The plan, and the eight of the others that are most like it."""
 
+    own = vars(plan)
+
     def distance(other: _Streaming) -> tuple[int, int]:
-        differences = sum(value != vars(plan)[name] for name, value in vars(other).items() if name != "warps_k")
+        differences = sum(value != own.get(name) for name, value in vars(other).items() if name != "warps_k")
         return differences + (not other.wastes_little), abs(other.warps_k - plan.warps_k)
 
     return sorted(others, key=distance)[:9]

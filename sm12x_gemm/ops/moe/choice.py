@@ -50,8 +50,8 @@ def _stream_plans(problem: MoeProblem) -> tuple[StreamingPlan, ...]:
             for tiles, each, warps_k, trip_bytes, prefetches in product((1, 2), slot_warps, (1, 2), TRIP_BYTES, either)
         ]
         every += [
-            DownByExpertPlan(matrix, tiles, warps, 1, trip_bytes, early, False, 1, top_k, prefetches, problem.m)
-            for tiles, warps, trip_bytes, early, prefetches in product((1, 2), (4, 8, 16), TRIP_BYTES, either, either)
+            DownByExpertPlan(matrix, tiles, warps, 1, trip_bytes, False, False, 1, top_k, False, problem.m)
+            for tiles, warps, trip_bytes in product((1, 2), (4, 8, 16), TRIP_BYTES)
             if problem.m > 2
         ]
     return tuple(plan for plan in every if plan.is_sound)
@@ -78,8 +78,6 @@ def _gate_up_merit(plan: StreamingPlan, problem: MoeProblem, gpu: Gpu) -> tuple[
 
 def _down_merit(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> tuple[float, ...]:
     matrix, is_short = plan.matrix, problem.m <= 2
-    if isinstance(plan, DownByExpertPlan):
-        return (2, plan.tiles == 1, plan.warps == 8, plan.trip_bytes == 128, plan.early_tokens, plan.prefetches)
     room = BUSY_WARPS * gpu.sms / (problem.m * matrix.n / 16)
     if is_short:
         # All slots go side by side, so that their weights arrive while the first half still runs.
@@ -100,14 +98,30 @@ def _down_merit(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> tuple[float, .
     )
 
 
+def _down_by_expert_merit(plan: StreamingPlan, gpu: Gpu) -> tuple[float, ...]:
+    """A warp has 4 KB in flight, and an SM 16 warps or more."""
+    matrix = plan.matrix
+    return (
+        plan.wastes_little,
+        plan.trip_bytes,
+        plan.tiles == (1 if plan.trip_bytes == 256 else 2),
+        plan.warps == (16 if matrix.n // (16 * plan.tiles) <= gpu.sms else 8),
+    )
+
+
 @lru_cache(maxsize=256)
 def _stream_plan(problem: MoeProblem, gpu: Gpu) -> StreamingPlan:
     typical = replace(problem, m=STREAM_TOKENS[problem.m])
 
+    # With few columns, blocks that serve all tokens would leave most SMs idle.
+    by_expert = not problem.activation and problem.m > 4 and problem.matrix.n // 16 >= gpu.sms / 2
+
     def merit(plan: StreamingPlan) -> tuple[float, ...]:
+        if isinstance(plan, DownByExpertPlan):
+            return _down_by_expert_merit(plan, gpu)
         return _down_merit(plan, typical, gpu) if isinstance(plan, DownPlan) else _gate_up_merit(plan, typical, gpu)
 
-    return max(_stream_plans(problem), key=merit)
+    return max((plan for plan in _stream_plans(problem) if isinstance(plan, DownByExpertPlan) == by_expert), key=merit)
 
 
 @lru_cache(maxsize=256)

@@ -60,8 +60,6 @@ class DownPlan(StreamingPlan):
 
 @dataclass(frozen=True)
 class DownByExpertPlan(DownPlan):
-    """With `prefetches`, L2 is asked for a warp's next expert."""
-
     template: ClassVar[str] = "moe/moe_down_by_expert.cu"
 
     max_tokens: int = FEW_TOKENS
