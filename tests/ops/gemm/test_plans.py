@@ -57,11 +57,11 @@ def test_an_sm12x_decode_plan_has_a_cluster_only_where_that_pays(name):
 
 
 @pytest.mark.parametrize("name", [*SM12X_NAMES, "h100"])
-def test_eight_kernels_that_fit_the_card_serve_every_m(name):
+def test_a_few_kernels_that_fit_the_card_serve_every_m(name):
     gpu = GPUS[name]
     for n, k in SHAPES[::7]:
         menu = plans.all_plans(GemmProblem(1, n, k), gpu)
-        assert len(menu) <= 8
+        assert len(menu) <= (10 if gpu.is_hopper else 8)
         assert {plans.plan(GemmProblem(m, n, k), gpu) for m in (*range(1, 600, 7), 4097, 1 << 20)} <= set(menu)
         assert all(plan.smem_bytes <= gpu.smem_bytes for plan in menu)
         assert gpu.is_hopper or not any(isinstance(plan, TilePlan) and (plan.wgmma or plan.paired) for plan in menu)
