@@ -26,7 +26,7 @@ template <int BLOCKS, int PARTS, int ROWS, int COLUMNS> struct alignas(16) Parti
 #pragma unroll
         for (int i = 0; i < EACH; ++i) {
             const u32 at = min(first + i * STEP, count - 1);
-#pragma unroll
+#pragma unroll(BLOCKS * PARTS <= 40 ? BLOCKS * PARTS : 16)  // more loads at once would spill
             for (int source = 0; source < BLOCKS * PARTS; ++source) {
                 const auto* from =
                     reinterpret_cast<const Words<4>*>(&sums[source % PARTS][at / ACROSS][at % ACROSS * 4]);

@@ -141,6 +141,8 @@ sm12x_stream_gemm(const __grid_constant__ Params p) {
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s)
                     if (const int block = first + s * WARPS_K; block < end) stages[s].multiply(acc, block);
+                // Unless it is told that no trip follows, the compiler keeps the unquantised tokens for one.
+                if (QUANTISES && K_BLOCKS <= SPLIT * WARPS_K) break;
             }
             if (LONG) griddep_launch_dependents();
 

@@ -32,17 +32,17 @@ sm12x_moe_down(const __grid_constant__ Params p) {
         for (int choice = warp / WARPS_K; choice < TOP_K; choice += WARPS / WARPS_K)
             prefetch_rows(p.weight, shuffle(experts, choice), column - quad());
 
-    // Every column of the MMA holds the same token, so only the even elements of a fragment are kept.
+    // Every column of the MMA holds the same token, so each lane of a quad keeps just one of its two rows.
+    const int own_half = in_quad() % 2;
     Sums weighted = {};
 #pragma unroll 1
     for (int first = 0; first < TOP_K; first += WARPS / WARPS_K) {
         const int choice = first + warp / WARPS_K, slot = token * TOP_K + choice;
         const int expert = shuffle(experts, choice % 32);
         if (choice >= TOP_K || expert < 0) continue;
-        RowFactors factors[TILES][2];
+        RowFactors factors[TILES];
 #pragma unroll
-        for (int at = 0; at < 2 * TILES; ++at)
-            factors[at / 2][at % 2] = p.weight.load_factors(expert, row_of(at / 2, at % 2));
+        for (int tile = 0; tile < TILES; ++tile) factors[tile] = p.weight.load_factors(expert, row_of(tile, own_half));
 
         const u8* const hidden[1] = {p.hidden + slot * (2 * K)};
         const u32 weight_bits = p.routing.weight_bits_of(token, choice);
@@ -50,20 +50,20 @@ sm12x_moe_down(const __grid_constant__ Params p) {
         add_product(sums, p.weight, expert, row_of, hidden, warp_k, [] { griddep_wait(); });
         const float weight = decode_any_float(weight_bits, p.routing.weights_type);
 #pragma unroll
-        for (int at = 0; at < 2 * TILES; ++at) {
-            RowFactors& own = factors[at / 2][at % 2];
-            if (warp_k) own.bias_bits = 0;  // only one of the warps that share K adds it
-            weighted[at / 2][0][at % 2 * 2] += weight * p.weight.finish(sums[at / 2][0][at % 2 * 2], own);
+        for (int tile = 0; tile < TILES; ++tile) {
+            if (warp_index() % WARPS_K) factors[tile].bias_bits = 0;  // only one of the warps that share K adds it
+            const float sum = own_half ? sums[tile][0][2] : sums[tile][0][0];
+            weighted[tile][0][0] += weight * p.weight.finish(sum, factors[tile]);
         }
     }
     griddep_wait();
-    shared.put(warp, weighted);
+    // Asking for the warp's index again frees its register meanwhile.
+    shared.put(warp_index(), weighted);
     sync_block();
-    for (int tile = warp; tile < TILES; tile += WARPS) {
+    for (int tile = warp_index(); tile < TILES; tile += WARPS) {
         float total[4] = {};
         shared.add_up<WARPS>(total, 0, tile);
         if (in_quad() < 2)
-            store_float<X>(p.out + token * p.out_stride, row_of(tile, in_quad()),
-                           (in_quad() ? total[2] : total[0]) * p.output_scale);
+            store_float<X>(p.out + token * p.out_stride, row_of(tile, own_half), total[0] * p.output_scale);
     }
 }

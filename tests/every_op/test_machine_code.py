@@ -140,6 +140,17 @@ def test_every_sample_on_sm_120(sample_plans):
     check(sample_plans(PRO), PRO)
 
 
+def test_models_layers_that_are_short_of_registers():
+    per_row, mxfp4 = ScaleFormat("f32", 1, 128), Matrix(4096, 1024, "e2m1", ScaleFormat("e8m0", 1, 32))
+    problems = [
+        gemm(16, n=1024, k=2048, quantises="bf16"),
+        replace(gemm(16, n=12288, k=2048, quantises="bf16"), sfb=per_row),
+        gemm(16, "bf16", n=256, k=4096, out_type="f32"),
+        MoeProblem(1, 256, 6, mxfp4, None, whole_scales=True),
+    ]
+    check([plans.plan(problem, PRO) for problem in problems], PRO)
+
+
 def test_every_family_on_sm_121(each_family):
     check(each_family(GB10), GB10)
 

@@ -47,6 +47,8 @@ class StreamPlan(GemmPlan):
                 count = rows if scales.rows == 1 else ceil_div(8 * rows, scales.rows)
                 stage += count * (1 if scales.type == "packed" else 128 // scales.depth)
                 pointers += count + (8 if scales.depth == 32 else 0)  # and each MMA's own product
+        if self.gemm.quantises and self.gemm.sfb and self.gemm.sfb.rows == 1:
+            pointers += 2 * weights  # the weights' scales arrive while the next tokens do
         return self.stages * stage + 2 * pointers + 2 * weights * tokens + (40 if is_regular(self.gemm) else 48)
 
     @cached_property
