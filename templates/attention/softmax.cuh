@@ -22,8 +22,9 @@ template <int PARTS> struct alignas(16) Exchange {
 
 struct RunningSoftmax {
     static constexpr int LANES = HEADS == 32 ? 8 : 16, PAIRS = KEYS / 2 / LANES;  // lanes that share two heads
-    // The anchor moves only when a score passes it by this much, so that most tiles need no rescaling.
-    static constexpr float HEADROOM = 6;
+    // The anchor moves only when a score passes it by this much, so that most tiles need no rescaling. With more
+    // room, a key that outweighs all others would often miss the weight of exactly 1, which bf16 does not round.
+    static constexpr float HEADROOM = 1;
 
     using Weights = float[PAIRS][4];  // each for two keys by two heads
 

@@ -301,26 +301,23 @@ DEVICE void prefetch_tensor_map(const TensorMap* map) {
     asm volatile("prefetch.tensormap [%0];" :: "l"(map) : "memory");
 }
 
-// How L2 is to keep what a load brings: as usual, or so that it goes first and leaves other data there.
-DEVICE u64 cache_policy(bool read_once) {
-    u64 usual, once;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(usual));
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(once));
-    return read_once ? once : usual;
-}
-
-DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z, u64 policy) {
-    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
-                 :: "r"(shared_address(to)), "l"(map), "r"(shared_address(bar)), "r"(x), "r"(y), "r"(z), "l"(policy)
-                 : "memory");
-}
-
-// Both are spelt shared::cta: on SM12x, shared::cluster links a driver routine and makes ptxas drop setmaxnreg.
+// Spelt shared::cta: on SM12x, shared::cluster links a driver routine and makes ptxas drop setmaxnreg.
 DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z) {
     asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes"
                  " [%0], [%1, {%3, %4, %5}], [%2];"
                  :: "r"(shared_address(to)), "l"(map), "r"(shared_address(bar)), "r"(x), "r"(y), "r"(z) : "memory");
+}
+
+// What is read once leaves L2 first, which keeps other data there. Anything else gets no policy at all, since naming
+// even the normal one slows loads that blocks share.
+DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z, bool read_once) {
+    if (!read_once) return tma_load(to, map, bar, x, y, z);
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    asm volatile("cp.async.bulk.tensor.3d.shared::cta.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1, {%3, %4, %5}], [%2], %6;"
+                 :: "r"(shared_address(to)), "l"(map), "r"(shared_address(bar)), "r"(x), "r"(y), "r"(z), "l"(policy)
+                 : "memory");
 }
 
 // A hint like prefetch_l2().

@@ -38,7 +38,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
     };
     const int a_rows = a_rows_loaded(p.gemm);
     const int bytes = a_rows * A_BLOCK_BYTES + BLOCK_N * B_BLOCK_BYTES;
-    const u64 weights_policy = cache_policy(REGULAR && p.gemm.m <= BLOCK_M);
+    const bool reads_b_once = REGULAR && p.gemm.m <= BLOCK_M;
     const TensorMap *a = &p.a, *b = &p.b;
     for (Tile tile = walk.start(p.gemm, prefetch); tile.group >= 0; tile = walk.finish_tile(p.gemm)) {
         const KRange k(p.gemm, tile);
@@ -55,7 +55,7 @@ DEVICE void load_operands(const Params& p, Shared& shared) {
                     for (int n = 0; n < BLOCK_N; n += 64)
                         tma_load(to.b + n * 128, b, ring.full(), 2 * (tile.column + n), at.block * 64, at.b_matrix);
                 } else {
-                    tma_load(to.b, b, ring.full(), at.block * B_BLOCK_BYTES, tile.column, at.b_matrix, weights_policy);
+                    tma_load(to.b, b, ring.full(), at.block * B_BLOCK_BYTES, tile.column, at.b_matrix, reads_b_once);
                 }
                 start_loading_a(a, to.a, ring.full(), tile, at, a_rows);
             }

@@ -62,7 +62,7 @@ DEVICE void load_keys(const Params& p, Shared& shared, Ring<STAGES>& ring, const
     const auto read_ids = [&](int key) {
         return key + lane() * PAGE < item.end ? load(table + key / PAGE + lane()) : -1;
     };
-    const u64 policy = cache_policy(p.next_n <= QUERIES);  // otherwise other blocks read the same keys
+    const bool once = p.next_n <= QUERIES;  // otherwise other blocks read the same keys
     int next_ids = read_ids(item.begin);
     for (int first = item.begin; first < item.end; first += 32 * PAGE) {
         const int ids = next_ids, stages = min(32 / PAGES, ceil_div(item.end - first, KEYS));
@@ -75,8 +75,8 @@ DEVICE void load_keys(const Params& p, Shared& shared, Ring<STAGES>& ring, const
             for (int i = 0; i < PAGES; ++i) {
                 const int id = shuffle(ids, stage * PAGES + i);
                 if (lane() == 0) {
-                    tma_load(shared.keys[ring.slot] + i * PAGE * ROW_BYTES, &p.keys, ring.full(), 0, 0, id, policy);
-                    tma_load(shared.key_scales[ring.slot] + i * PAGE, &p.key_scales, ring.full(), 0, 0, id, policy);
+                    tma_load(shared.keys[ring.slot] + i * PAGE * ROW_BYTES, &p.keys, ring.full(), 0, 0, id, once);
+                    tma_load(shared.key_scales[ring.slot] + i * PAGE, &p.key_scales, ring.full(), 0, 0, id, once);
                 }
             }
         }

@@ -125,8 +125,7 @@ template <int BYTES> DEVICE void cp_async(void* to, const void* from, bool real 
 template <int PENDING> DEVICE void cp_async_wait() { host::cp_async_wait(PENDING); }
 
 DEVICE void prefetch_line(const void*) {}  // it cannot fault
-DEVICE u64 cache_policy(bool) { return 0; }
-DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z, u64) {
+DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z, bool) {
     tma_load(to, map, bar, x, y, z);
 }
 DEVICE void keep_order() {}

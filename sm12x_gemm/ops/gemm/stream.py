@@ -85,6 +85,8 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
         (8, 16), (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 8), (1, 2, 3, 4)
     ):
         run = warps_k * stages  # K blocks of a row that are asked for together
+        # FP4 stages are half as big, so one is too few. A kernel that quantises holds the next trip's tokens instead.
+        is_starved = problem.b_type == "e2m1" and blocks >= 2 * warps_k * split
         runs_well = (
             4 <= warps_n * warps_k <= 16
             and warps_k * split <= blocks
@@ -92,8 +94,7 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
             # More in flight than this costs occupancy, and gains nothing.
             and stages * (warp_n + block_m) <= 128
             and (stages == 1 or warps_n * warps_k < 16)
-            and (stages > 1 or problem.b_type != "e2m1" or blocks < 2 * warps_k * split)  # FP4 stages are half as big
-            and (stages == 1 or not problem.quantises)  # it holds the next trip's tokens instead
+            and (stages == 1 if problem.quantises else stages > 1 or not is_starved)
             # Many experts' weights go at the speed of memory, which likes small blocks that read long runs.
             and (is_regular(problem) or (stages <= 2 and warp_n <= 32 and run >= min(4, blocks // 2)))
         )

@@ -48,6 +48,14 @@ def test_two_caches_with_lengths_and_a_sink(device, heads, layout, dim, invarian
     assert relative_error(checked(case, invariant=invariant)) < 5e-3
 
 
+def test_a_key_that_outweighs_the_others_costs_little_more_than_the_rounding_of_the_result(device):
+    """Such a key's weight must mostly be exactly 1. Rounding to bf16 alone is an error of 1.66e-3."""
+    case = testing.attention(4, 32, 256, device, "bf16", holes=False)
+    scores = case.q.flatten(0, 2).float() @ case.keys[0].cache.flatten(0, 2).float().nan_to_num().T
+    spread = scores[:, scores.any(0)].std().item()
+    assert relative_error(checked(case, scale=4 / spread, invariant=True)) < 1.85e-3
+
+
 @split_or_not
 @pytest.mark.parametrize("heads", [1, 35, *map(on_gpu, [7, 8, 9, 16, 17, 24, 32, 48, 64, 65, 96, 127, 128])])
 def test_any_number_of_heads(device, heads, invariant):
