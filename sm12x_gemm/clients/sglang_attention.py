@@ -30,7 +30,7 @@ TESTED: dict[str, tuple[object, ...]] = {
     "enable_hisparse": (),
     "enable_unified_memory": (),
 }
-PROVISIONAL = "the kernel is provisional, and SM12X_GEMM_TAKEOVER=1 turns it on"
+NOT_ASKED_FOR = "SGLang has a kernel for it here, and SM12X_GEMM_TAKEOVER is not 1"
 
 
 def _attend_v32(
@@ -78,7 +78,7 @@ def _take_v32(model: seams.Model, heads: int) -> str | None:
     # On SM12x, SGLang falls back on kernels for SM100 unless it picks this backend itself.
     has_none = model.card.is_sm12x and seams.setting("dsa_decode_backend") != BACKEND
     if not has_none and not alias.user_asked_for_takeover():
-        return PROVISIONAL
+        return NOT_ASKED_FOR
     if model.card.is_hopper and heads > MOST_HEADS_BY_CHOICE:
         return f"FlashMLA is faster with {heads} heads"
     if reason := load_problems([AttentionProblem(1, heads, LAYOUTS[cache], VALUE_DIM + ROPE_DIM)], model.device):
@@ -115,7 +115,7 @@ def _take_v4(model: seams.Model, heads: int) -> str | None:
     if not model.card.is_sm12x:
         return "V4's attention is taken only on SM12x"
     if not alias.user_asked_for_takeover():
-        return PROVISIONAL
+        return NOT_ASKED_FOR
     # SGLang pads the heads of a decode step unless FlashInfer has a kernel for their number.
     problems = [AttentionProblem(1, each, "v4", VALUE_DIM) for each in {heads, max(heads, PADDED_HEADS)}]
     if reason := load_problems(problems, model.device):

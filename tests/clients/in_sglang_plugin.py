@@ -73,8 +73,8 @@ def test_server_arguments_that_keep_a_part_with_sglang(engine, arguments, reason
     [
         (config("DeepseekV4"), "gb10", {"SM12X_GEMM_DISABLE": " MoE, mHC"}, "moe, mhc (SM12X_GEMM_DISABLE", "linear"),
         (config("DeepseekV4"), "gb10", {"SGLANG_OPT_DEEPGEMM_HC_PRENORM": "1"}, "mhc (SGLANG_OPT_DEE", "moe, linear"),
-        (config("GlmMoeDsa"), "gb10", {}, "attention (the kernel is provisional", "moe, linear"),
-        (config("DeepseekV32"), "h100", {}, "attention (the kernel is provisional", "moe, linear"),
+        (config("GlmMoeDsa"), "gb10", {}, "attention (SGLang has a kernel for it", "moe, linear"),
+        (config("DeepseekV32"), "h100", {}, "attention (SGLang has a kernel for it", "moe, linear"),
         (config("Qwen3Moe"), "h100", {"SM12X_GEMM_TAKEOVER": ""}, "on Hopper the parts need", ""),
         (config("Mixtral"), "gb10", {}, "not tested with MixtralForCausalLM", ""),
         (config("Qwen3", NVFP4), "gb10", {}, "linear (SGLang multiplies FP4 by FP4 here", ""),

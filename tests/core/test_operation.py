@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sm12x_gemm import reference, testing
-from sm12x_gemm.core import plans, runtime, stored
+from sm12x_gemm.core import manifest, plans, runtime, stored
 from sm12x_gemm.core.launch import Launch, choose
 from sm12x_gemm.core.operation import operation
 from sm12x_gemm.core.parameters import I32, POINTER, Struct
@@ -15,6 +15,8 @@ from sm12x_gemm.jit import nvrtc
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.plan import SchedulePlan
 from sm12x_gemm.ops.logits.problem import ScheduleProblem
+
+SAMPLES = testing.samples(testing.Sizes(n=128, k=256, few_rows=5, many_rows=40, keys=300))
 
 
 @operation("schedule_of_a_schedule", inputs=("lengths",), outputs=("out",))
@@ -54,6 +56,20 @@ def test_a_forced_plan_runs_only_the_launch_that_it_is_for(device, launches):
             case.run()
             case.check()
     assert [plan == rival for plan in launches] == [True, False, False]
+
+
+@pytest.mark.parametrize("name", SAMPLES)
+def test_every_kernel_that_is_possible_for_a_launch_takes_its_fields(simulated, monkeypatch, name):
+    """A helper that is built along with a problem's kernels must not be taken for one of them."""
+    problems, case = [], SAMPLES[name](simulated)
+    monkeypatch.setattr(runtime.Runtime, "launcher", lambda *arguments: lambda *arguments: None)
+    monkeypatch.setattr(manifest, "record", problems.append)
+    case.run()
+    gpu = runtime.runtime_for(simulated).gpu
+    for plan in {plan.kernel: plan for problem in problems for plan in plans.possible(problem, gpu)}.values():
+        with plans.forced(plan):
+            case.run()
+    assert problems
 
 
 def test_a_struct_that_differs_from_the_kernels_does_not_compile(monkeypatch):

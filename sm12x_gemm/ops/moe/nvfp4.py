@@ -74,6 +74,11 @@ def _all_plans(problem: SlotQuantiseProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return _plan(problem, gpu), SortPlan(problem.top_k), CombinePlan(problem.top_k, problem.x_type)
 
 
+@plans.possible.register
+def _possible(problem: SlotQuantiseProblem, gpu: Gpu) -> tuple[Plan, ...]:
+    return (_plan(problem, gpu),)
+
+
 def quantised_launches(arguments: Arguments, layer: Layer, activation: Activation) -> list[Launch]:
     slots, hidden_size, width = layer.slots, layer.w13.matrix.k, layer.w2.matrix.k
 
