@@ -62,8 +62,7 @@ def main():
                 kinds_run.add(kind)
                 with plans.forced(plan):
                     case.run()
-                # The plan tells which core's error to allow, and the padding's does not say what the GEMM ran on.
-                case.check(None if plan.kernel == "zero_padding" else plan)
+                case.check()
     print("all right")
 
 
