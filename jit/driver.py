@@ -15,6 +15,7 @@ from cuda.bindings import driver as cu
 from .source import Source
 
 MAX_PARAMS_BYTES = 1024
+MAX_STREAMS = 16  # for which one launcher keeps its configurations
 
 # Takes the kernel's parameter struct and whether to launch with programmatic dependent launch.
 Launcher = Callable[[bytes, bool], None]
@@ -73,16 +74,18 @@ def driver_release() -> str:
     return described.read_text() if described.exists() else ""
 
 
-class _ParamsBuffer(threading.local):
-    """The driver reads parameters with the GIL released, so each thread has its own."""
+class _Buffers(threading.local):
+    """The driver reads parameters and writes tensor maps with the GIL released, so each thread has its own."""
 
     def __init__(self) -> None:
-        self.params = ctypes.create_string_buffer(MAX_PARAMS_BYTES)
-        self.pointers = (ctypes.c_void_p * 1)(ctypes.addressof(self.params))
-        self.address = ctypes.addressof(self.pointers)
+        room = ctypes.create_string_buffer(MAX_PARAMS_BYTES)
+        self._pointers = (ctypes.c_void_p * 1)(ctypes.addressof(room))
+        self.params = room, ctypes.addressof(self._pointers)  # where to write them, and what a launch is given
+        spare = ctypes.create_string_buffer(128 + 64)
+        self.tensor_map = (ctypes.c_uint8 * 128).from_buffer(spare, -ctypes.addressof(spare) % 64)
 
 
-_buffer = _ParamsBuffer()
+_buffers = _Buffers()
 
 
 def _launch_config(grid: int, threads: int, smem_bytes: int, cluster: int, stream: int, pdl: bool) -> Any:
@@ -146,24 +149,29 @@ class Device:
         index, context = self.index, int(self._context)
         current_stream = torch._C._cuda_getCurrentRawStream
 
-        @lru_cache(maxsize=16)
-        def config(stream: int, pdl: bool) -> Any:
-            return _launch_config(grid, threads, smem_bytes, cluster, stream, pdl)
+        configs: dict[int, tuple[Any, ...]] = {}  # by stream: without and with programmatic dependent launch
 
         def launch(params: bytes, pdl: bool) -> None:
-            _buffer.params.raw = params
             status, current = cu.cuCtxGetCurrent()
             if status or int(current) != context:
                 with self._current():
-                    _call(cu.cuLaunchKernelEx, config(current_stream(index), pdl), function, _buffer.address, 0)
-            elif status := cu.cuLaunchKernelEx(config(current_stream(index), pdl), function, _buffer.address, 0)[0]:
+                    return launch(params, pdl)
+            if (both := configs.get(stream := current_stream(index))) is None:
+                if len(configs) >= MAX_STREAMS:
+                    configs.clear()
+                shape = grid, threads, smem_bytes, cluster, stream
+                both = configs[stream] = _launch_config(*shape, False), _launch_config(*shape, True)
+            room, address = _buffers.params
+            room.raw = params
+            if status := cu.cuLaunchKernelEx(both[pdl], function, address, 0)[0]:
                 raise DriverError(f"cuLaunchKernelEx failed with {status.name}")
 
         return launch
 
     def tensor_map(self, shape: TensorMapShape) -> Callable[[int], bytes]:
         """A function from an address to the 128 bytes of the tensor map."""
-        data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * shape.element_bytes}")
+        data_type = getattr(cu.CUtensorMapDataType, f"CU_TENSOR_MAP_DATA_TYPE_UINT{8 * shape.element_bytes}").value
+        context = int(self._context)
         swizzle = f"{shape.swizzle}B" if shape.swizzle else "NONE"
         layout = (
             (ctypes.c_uint64 * 3)(*shape.sizes),
@@ -182,15 +190,16 @@ class Device:
         # Enough for one shape's weights in every layer of a model.
         @lru_cache(maxsize=128)
         def encode(address: int) -> bytes:
-            room = (ctypes.c_uint8 * 192)()
-            at = -ctypes.addressof(room) % 64
-            with self._current():
-                status = _encoder()(ctypes.byref(room, at), data_type.value, 3, ctypes.c_void_p(address), *layout)
-            if status:
+            status, current = cu.cuCtxGetCurrent()
+            if status or int(current) != context:
+                with self._current():
+                    return encode(address)
+            result = _buffers.tensor_map
+            if status := _encoder()(result, data_type, 3, ctypes.c_void_p(address), *layout):
                 raise DriverError(f"cuTensorMapEncodeTiled failed with {cu.CUresult(status).name} for {shape}")
             if needs_cure:
-                room[at + 85 // 8] &= ~(1 << 85 % 8)
-            return bytes(room)[at : at + 128]
+                result[85 // 8] &= ~(1 << 85 % 8)
+            return bytes(result)
 
         return encode
 
@@ -212,9 +221,10 @@ class Device:
             stream = _call(cu.cuStreamCreate, cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
             memory = _call(cu.cuMemAlloc, result_bytes)
             try:
-                _buffer.params.raw = int(memory).to_bytes(8, "little")
+                room, address = _buffers.params
+                room.raw = int(memory).to_bytes(8, "little")
                 config = _launch_config(cluster, threads, smem_bytes, cluster, int(stream), False)
-                _call(cu.cuLaunchKernelEx, config, function, _buffer.address, 0)
+                _call(cu.cuLaunchKernelEx, config, function, address, 0)
                 _call(cu.cuMemcpyDtoHAsync, ctypes.addressof(result), memory, result_bytes, stream)
                 _call(cu.cuStreamSynchronize, stream)
             finally:

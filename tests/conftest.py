@@ -66,7 +66,7 @@ class Stage:
     def reset(self):
         """Makes the library forget all that it took from the environment."""
         environment.cache_clear()
-        runtime.prepared.clear()
+        runtime.forget_calls()
         runtime.runtimes.clear()
         if self.simulated:
             runtime.runtimes[CPU] = runtime.Runtime(HostDevice(environment().emulate or GPUS["rtx-pro-6000"]))
@@ -140,9 +140,9 @@ def launches(monkeypatch):
         return noted
 
     monkeypatch.setattr(runtime.Runtime, "launcher", launcher)
-    runtime.prepared.clear()
+    runtime.forget_calls()
     yield plans
-    runtime.prepared.clear()
+    runtime.forget_calls()
 
 
 @pytest.fixture

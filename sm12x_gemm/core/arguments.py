@@ -42,15 +42,15 @@ def require_storage(call: str, name: str, tensor: Tensor) -> None:
         raise TypeError(f"{call}: {name} is {came}, but must be a dense tensor.")
 
 
-def require_memory(call: str, name: str, tensor: Tensor, needed: int) -> None:
-    """Sharding and offloading free a tensor's storage and keep its shape. `needed` is the tensor's extent."""
+def require_memory(call: str, name: str, tensor: Tensor, address: int, needed: int) -> None:
+    """Sharding and offloading free a tensor's storage and keep its shape. It needs `needed` bytes from `address`."""
     storage = tensor.untyped_storage()
     start = storage.data_ptr()
-    held = max(0, start + storage.nbytes() - tensor.data_ptr()) if start else 0
-    if held < needed:
+    held = start + storage.nbytes() - address if start else 0
+    if needed and held < needed:
         raise ValueError(
-            f"{call}: {name} has {held} bytes of memory behind it, but its shape and strides need {needed}. If its "
-            "storage was freed or offloaded, bring it back first."
+            f"{call}: {name} has {max(0, held)} bytes of memory behind it, but its shape and strides need {needed}. If "
+            "its storage was freed or offloaded, bring it back first."
         )
 
 

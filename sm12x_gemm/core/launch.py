@@ -2,12 +2,14 @@
 
 import struct
 import sys
+from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..base.environment import environment
 from ..base.gpus import Gpu
+from ..base.integers import align
 from ..base.settings import state
 from ..jit.driver import TensorMapShape
 from . import manifest, selection
@@ -72,21 +74,24 @@ class BoundLaunch:
     def __init__(self, launch: Launch, runtime: Runtime, places: Mapping[str, tuple[int, int]]) -> None:
         """`places` tells for each tensor's name which of a call's addresses it lies at, and how many bytes beyond."""
         self.start = runtime.launcher(launch.plan, launch.grid)
-        self._constants = bytearray(launch.plan.parameters.size)
+        constants = bytearray(align(launch.plan.parameters.size, 8))
         self._pointers, self._maps = [], []
         for offset, kind, value in launch.plan.parameters.locate(launch.fields):
             if kind not in (POINTER, TENSOR_MAP):
-                struct.pack_into(kind, self._constants, offset, value)
+                struct.pack_into(kind, constants, offset, value)
             elif isinstance(value, Mapped):
                 index, beyond = places[value.tensor]
-                self._maps.append((offset, runtime.tensor_map(value.shape), index, beyond + value.offset))
+                words = slice(offset // 8, offset // 8 + 16)
+                self._maps.append((words, runtime.tensor_map(value.shape), index, beyond + value.offset))
             elif value is not None:
-                self._pointers.append((offset, *places[value]))
+                self._pointers.append((offset // 8, *places[value]))
+        # Held as 8-byte words, an address goes in by one assignment.
+        self._words = array("Q", constants)
 
     def parameters(self, addresses: Sequence[int]) -> bytes:
-        filled = self._constants.copy()
-        for offset, index, beyond in self._pointers:
-            struct.pack_into(POINTER, filled, offset, addresses[index] + beyond)
-        for offset, encode, index, beyond in self._maps:
-            struct.pack_into(TENSOR_MAP, filled, offset, encode(addresses[index] + beyond))
-        return bytes(filled)
+        filled = self._words[:]
+        for word, index, beyond in self._pointers:
+            filled[word] = addresses[index] + beyond
+        for words, encode, index, beyond in self._maps:
+            filled[words] = array("Q", encode(addresses[index] + beyond))
+        return filled.tobytes()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch._C import _is_tracing
 from torch.autograd import forward_ad
 from torch.compiler import is_compiling
@@ -11,12 +11,9 @@ from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from . import gradients
 from .arguments import require_storage
-from .dispatch import Dispatcher, plain, plain_sizes
+from .dispatch import Dispatcher, ordinary_types, plain, plain_sizes
 from .launch import Launch
 from .operator import define_operator
-
-# The types of arguments met so far that have no __torch_dispatch__ of their own.
-_ordinary_types: set[type] = {Tensor, type(None)}
 
 
 class Operation(Protocol):
@@ -47,10 +44,10 @@ def _needs_operator(call: str, dispatcher: Dispatcher, inputs: list[Any], output
     for name, tensor in zip(dispatcher.inputs + dispatcher.outputs, tensors, strict=True):
         if tensor is not None and type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__:
             require_storage(call, name, tensor)
-            _ordinary_types.add(type(tensor))
+            ordinary_types.add(type(tensor))
     if forward_ad._current_level >= 0:
         gradients.refuse_tangents(call, tensors)
-    is_ordinary = _ordinary_types.issuperset(map(type, tensors))
+    is_ordinary = ordinary_types.issuperset(map(type, tensors))
     return not is_ordinary or is_in_torch_dispatch_mode() or bool(gradients.sources_among(tensors))
 
 
@@ -79,15 +76,11 @@ def operation(
             if is_compiling():
                 return through_operator(call, inputs, outputs, options, sizes)
             # Torch's dispatcher would double the cost of an eager call, so only a call that needs it goes there.
-            tensors = inputs + outputs
-            is_unusual = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
-            records = is_grad_enabled()
-            for tensor in tensors:
-                if tensor is not None and (type(tensor) not in _ordinary_types or (records and tensor.requires_grad)):
-                    is_unusual = True
-            if is_unusual and _needs_operator(call, dispatcher, inputs, outputs):
-                return through_operator(call, inputs, outputs, plain(options), plain_sizes(sizes))
-            return run(call, tensors, options, sizes)
+            is_watched = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
+            if is_watched or not run(call, inputs + outputs, options, sizes, True):
+                if _needs_operator(call, dispatcher, inputs, outputs):
+                    return through_operator(call, inputs, outputs, plain(options), plain_sizes(sizes))
+                run(call, inputs + outputs, options, sizes)
 
         return call_operation
 

@@ -16,9 +16,11 @@ from . import build, calibration, clusters, probe
 from .plan import Plan, Target
 from .problem import Problem
 
-# Checked and planned calls, by their shapes, strides, types and options. Emptied when full.
+# Checked and planned calls by their shapes, strides, types and options, and the same with their parameters filled in,
+# by their addresses. A server's weights stay put, and its allocator hands out the same few activations again and again.
 prepared: dict[Hashable, Any] = {}
-MAX_PREPARED = 4096
+placed: dict[Hashable, Any] = {}
+MAX_REMEMBERED = 4096  # either is emptied when it has this many
 
 runtimes: dict[torch.device, "Runtime"] = {}
 
@@ -44,12 +46,12 @@ class Runtime:
     def planning_with(self, gpu: Gpu) -> Iterator[None]:
         """Meanwhile, calls are planned with other figures for the same card. For timing plans."""
         before, self.gpu = self.gpu, gpu
-        prepared.clear()
+        forget_calls()
         try:
             yield
         finally:
             self.gpu = before
-            prepared.clear()
+            forget_calls()
 
     @cached_property
     def max_cluster(self) -> int:
@@ -129,7 +131,7 @@ def get_num_sms() -> int:
     return usable_sms()
 
 
-def remember(key: Hashable, call: Any) -> None:
-    if len(prepared) >= MAX_PREPARED:
-        prepared.clear()
-    prepared[key] = call
+def forget_calls() -> None:
+    """Every call is then checked and planned again."""
+    prepared.clear()
+    placed.clear()

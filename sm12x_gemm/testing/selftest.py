@@ -35,7 +35,7 @@ def names() -> list[str]:
 def check(name: str, device: torch.device) -> Result:
     gpu_runtime, make = runtime.runtime_for(device), samples(SIZES)[name]
     start, share, failure = time.perf_counter(), None, None
-    runtime.prepared.clear()  # so that each plan is seen as it is prepared
+    runtime.forget_calls()  # so that each plan is seen as it is prepared
     with mock.patch.object(gpu_runtime, "launcher", wraps=gpu_runtime.launcher) as launcher:
         try:
             case = make(device)

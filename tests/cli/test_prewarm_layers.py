@@ -55,7 +55,7 @@ def sent(simulated, monkeypatch):
     monkeypatch.setattr(launch.BoundLaunch, "parameters", lambda *_: b"")
 
     def problems(call, *arguments):
-        met.clear(), runtime.prepared.clear()
+        met.clear(), runtime.forget_calls()
         with torch.no_grad():
             call(*arguments)
         assert met

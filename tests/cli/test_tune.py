@@ -104,7 +104,7 @@ def test_spans_cover_the_buffers_that_vllm_makes(groups):
 def test_a_timed_case_is_the_problem_that_it_stands_for(device, monkeypatch, problem):
     met = []
     monkeypatch.setattr(manifest, "record", met.append)
-    runtime.prepared.clear()
+    runtime.forget_calls()
     assert tuner.can_tune(problem)
     tuner.benchmark_for(problem, device).check()
     assert met == [problem]

@@ -23,7 +23,7 @@ def file(tmp_path, setenv):
 @pytest.mark.parametrize(("n", "k"), [(256, 384), (160, 96)])
 def test_a_timed_case_has_the_problem_that_it_stands_for(simulated, monkeypatch, name, n, k):
     def problems_of(case):
-        met.clear(), runtime.prepared.clear()
+        met.clear(), runtime.forget_calls()
         case.run()
         return list(met)
 
@@ -72,7 +72,7 @@ def test_later_calls_run_what_tune_stored(simulated, file, monkeypatch, launches
     monkeypatch.setattr(tuner, "microseconds", lambda case, rivals, *_: [5 if p in fast else 10 for p in rivals])
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
     assert main(["tune", "--manifest", str(file.with_name("run")), "--max-m", "8"]) == 0
-    launches.clear(), runtime.prepared.clear()
+    launches.clear(), runtime.forget_calls()
     checked(case)
     assert launches and set(launches) <= fast
 

@@ -80,7 +80,7 @@ def start(simulated, setenv, tmp_path):
     setenv(CACHE_DIR=tmp_path, EMULATE=None)
 
     def start_on(card):
-        runtime.prepared.clear()
+        runtime.forget_calls()
         runtime.runtimes[simulated] = runtime.Runtime(card)
         return runtime.runtimes[simulated]
 

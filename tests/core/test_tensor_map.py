@@ -1,7 +1,6 @@
 """The part of jit/driver.py that only Blackwell cards reach, with a stand-in for the driver's encoder."""
 
 import ctypes
-from contextlib import nullcontext
 
 import pytest
 
@@ -30,6 +29,7 @@ def test_bit_85_stays_on_blackwell_only_for_128_dense_kb(monkeypatch, capability
 
     monkeypatch.setattr(driver, "_encoder", lambda: set_every_bit)
     device = object.__new__(driver.Device)
-    device.capability, device._current = capability, nullcontext
+    device.capability, device._context = capability, 100
+    monkeypatch.setattr(driver.cu, "cuCtxGetCurrent", lambda: (0, 100))
     encoded = device.tensor_map(driver.TensorMapShape(1, (128, *sizes), strides, (128, 8, 1), 128))(4096)
     assert int.from_bytes(encoded, "little") == (1 << 1024) - 1 - (cleared << 85)

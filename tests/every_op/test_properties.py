@@ -173,13 +173,13 @@ def test_any_ranges_lengths_pages_and_schedule_give_the_references_logits(device
 
 
 def test_calls_keep_no_tensor_and_a_bounded_number_of_plans(device, monkeypatch):
-    monkeypatch.setattr(runtime, "MAX_PREPARED", 3)
+    monkeypatch.setattr(runtime, "MAX_REMEMBERED", 3)
     tensors = []
     for m in range(1, 9):
         case = testing.dense(m, N, K, device)
         case.run()
         tensors += map(weakref.ref, (*case.a, *case.b, case.d))
-        assert 1 <= len(runtime.prepared) <= 3
+        assert 1 <= len(runtime.prepared) <= 3 and 1 <= len(runtime.placed) <= 3
     del case
     gc.collect()
     assert not [tensor for tensor in tensors if tensor() is not None]

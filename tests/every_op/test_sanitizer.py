@@ -53,7 +53,7 @@ def main():
     gpu, kinds_run = runtime.runtime_for(device).gpu, set()
     for make in testing.samples(SMALL).values():
         case = make(device)
-        runtime.prepared.clear()
+        runtime.forget_calls()
         with mock.patch.object(manifest, "record") as record:
             case.run()
         for plan in [plan for call in record.call_args_list for plan in plans.possible(call.args[0], gpu)]:

@@ -29,9 +29,9 @@ def outcome(case, respell):
 @pytest.mark.parametrize("respell", [np.int64, float])
 def test_a_number_fares_the_same_in_a_first_and_in_a_repeated_call(make, respell, device):
     case = make(device)
-    runtime.prepared.clear()
+    runtime.forget_calls()
     first = outcome(case, respell)
-    runtime.prepared.clear()
+    runtime.forget_calls()
     case.run()
     assert outcome(case, respell) == first
     assert first == "taken" or respell is float
@@ -54,6 +54,15 @@ def test_a_recipe_in_a_list_is_looked_up_as_a_tuple_is(device, monkeypatch):
     monkeypatch.setattr(Dispatcher, "_check_and_plan", None)
     other.run()
     assert same_outputs(case, other)
+
+
+def test_views_at_one_address_are_told_apart_and_each_prepared_once(device):
+    seen, x, out = [], torch.ones(4, 4, device=device), torch.ones(1, device=device)
+    dispatcher = Dispatcher(("x",), ("out",), lambda arguments: seen.append(arguments.tensors["x"]) or [])
+    views = [x, x.T, x.view(2, 8), x[:, :2], x[:, ::2], x.view(torch.int32), x[:2], x.flatten()[1:9].view(2, 4)]
+    for view in (*views, *views, x[2:]):
+        dispatcher.run("call", [view, out], (), ())
+    assert list(map(id, seen)) == list(map(id, views))
 
 
 def test_any_operation_looks_up_options_that_hold_lists(device):

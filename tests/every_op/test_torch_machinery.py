@@ -111,7 +111,7 @@ def test_a_tensor_whose_storage_was_freed_or_cut_is_refused(make, repeated, devi
     for tensor in [leaf for leaf in tree_leaves(fresh.arguments()) if torch.is_tensor(leaf)]:
         for share in (0, 0.5):
             if not repeated:
-                runtime.prepared.clear()
+                runtime.forget_calls()
             hollow = tensor.new_empty_strided(tensor.shape, tensor.stride())
             hollow.untyped_storage().resize_(int(hollow.untyped_storage().nbytes() * share))
             with pytest.raises(ValueError, match=f"^{case.call}: .* bytes of memory behind it"):

@@ -43,12 +43,13 @@ def scaled_gemm(
 ) -> None:
     if grouping in ("indexed", "psum"):
         extra = state.alignment
-    # Repeated calls are looked up by their options, which takes longer if one is a list.
-    recipe = tuple(recipe) if type(recipe) is list else recipe
-    recipe_a = tuple(recipe_a) if type(recipe_a) is list else recipe_a
-    recipe_b = tuple(recipe_b) if type(recipe_b) is list else recipe_b
+    if not (recipe is None and recipe_a is None and recipe_b is None):
+        # Repeated calls are looked up by their options, which takes longer if one is a list.
+        recipe = tuple(recipe) if type(recipe) is list else recipe
+        recipe_a = tuple(recipe_a) if type(recipe_a) is list else recipe_a
+        recipe_b = tuple(recipe_b) if type(recipe_b) is list else recipe_b
     options = (grouping, order, form, extra, recipe, recipe_a, recipe_b)
-    if not (type(a) is type(b) is tuple and len(a) == len(b) == 2):
+    if not (type(a) is tuple and type(b) is tuple and len(a) == 2 and len(b) == 2):
         if _is_triple(a) and _is_triple(b):
             return _nvfp4_gemm(call, a, b, c, d, layout, options, expected_m)
         if _is_triple(a) or _is_triple(b):

@@ -51,7 +51,7 @@ def check_some_plans(case, problem, device, launches, monkeypatch):
     every = plans.possible(problem, runtime.runtime_for(device).gpu)
     for plan in random.Random(problem.m).sample(every, min(len(every), 5 if device.type == "cuda" else 1)):
         monkeypatch.setattr(plans, "forced_plans", [plan])
-        runtime.prepared.clear()
+        runtime.forget_calls()
         case.output.tensor.fill_(float("nan"))
         case.run()
         assert plan in launches
