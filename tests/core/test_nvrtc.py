@@ -53,8 +53,9 @@ def test_a_folder_without_a_wheel_is_named(tmp_path):
 def machine(monkeypatch, setenv, tmp_path):
     """machine(driver_cuda, torch_cuda) plays one that has the real NVRTC 12.8 and 13."""
     found = [Compiler.at(folder) for folder in os.environ.get("TEST_NVRTC_DIRS", "").split(os.pathsep) if folder]
+    found += nvrtc.installed()
     if {compiler.major for compiler in found} != {12, 13}:
-        pytest.skip("TEST_NVRTC_DIRS does not name an NVRTC 12 and an NVRTC 13")
+        pytest.skip("needs an NVRTC 12 and an NVRTC 13, installed or in TEST_NVRTC_DIRS")
     setenv(CACHE_DIR=tmp_path)
     monkeypatch.setattr(nvrtc, "installed", lambda: found)
 
