@@ -1,18 +1,32 @@
-"""Reads a cubin's machine code with NVIDIA's nvdisasm."""
+"""Reads kernels' machine code with NVIDIA's nvdisasm."""
 
 import importlib.metadata
+import io
 import re
 import subprocess
 import tempfile
 from collections import deque
-from dataclasses import dataclass, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import accumulate
+
+import pytest
+
+from sm12x_gemm.core import build
+from sm12x_gemm.jit import nvrtc
+
+if not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")):
+    pytest.skip("needs nvidia-cuda-nvdisasm", allow_module_level=True)
+ELFFile = pytest.importorskip("elftools.elf.elffile").ELFFile
 
 # The kernel's shared section starts with these, which CUDA keeps and the limit for a block does not count.
 RESERVED_SHARED_BYTES = 1024
 
-LABEL = re.compile(r"(\S+):")
-INSTRUCTION = re.compile(r"\s+/\*[0-9a-f]+\*/\s+(@\S+ )?([A-Z][\w.]*)(.*);")
-UPPER_HALF = re.compile(r"\s+/\* 0x([0-9a-f]{16}) \*/")
+# The attribute of .nv.info that tells a thread's registers: its format, number and size, then a symbol and the count.
+REGISTER_COUNT = re.compile(rb"\x04\x2f\x08\x00....(....)", re.DOTALL)
+
+INSTRUCTION_BYTES = 16
+INSTRUCTION = re.compile(r"^\s+/\*[0-9a-f]+\*/\s+(@\S+ )?([A-Z][\w.]*)(.*);", re.MULTILINE)
 # On an H100, zeros from CS2R were not there after 5 cycles. Where ptxas sees the need, it waits for at least this many.
 CS2R_CYCLES = 10
 
@@ -35,27 +49,48 @@ class Instruction:
         return bool(re.match(rf"({pattern})(\.|$)", self.opcode))
 
 
-class Listing:
-    """One kernel. Instructions are known by their positions in `code`."""
+def _section(cubin, pattern):
+    """The one whose name matches, if any."""
+    found = [each for each in ELFFile(io.BytesIO(cubin)).iter_sections() if re.fullmatch(pattern, each.name)]
+    assert len(found) <= 1, [each.name for each in found]
+    return found[0] if found else None
 
-    def __init__(self, cubin):
-        tool = next(file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
-        with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-            file.write(cubin)
-            file.flush()
-            text = subprocess.check_output([tool.locate(), "--no-dataflow", "-hex", file.name], text=True)
-        self.registers = int(re.search(r"EIATTR_REGCOUNT.*?\.word\s+(0x\w+)", text, re.DOTALL)[1], 16)
-        shared = re.search(r"\.section\s+\.nv\.shared\.(?!reserved)(.*?)(//---|\Z)", text, re.DOTALL)
-        sizes = re.findall(r"\.zero\s+(\d+)", shared[1]) if shared else []
-        self.static_shared_bytes = max(0, sum(map(int, sizes)) - RESERVED_SHARED_BYTES)
-        self.code, self._labels = [], {}
-        for line in text.splitlines():
-            if match := LABEL.fullmatch(line):
-                self._labels[match[1]] = len(self.code)
-            elif match := INSTRUCTION.match(line):
-                self.code.append(Instruction(bool(match[1]), match[2], match[3]))
-            elif match := UPPER_HALF.fullmatch(line):
-                self.code[-1] = replace(self.code[-1], stall=int(match[1], 16) >> 41 & 15)
+
+def _disassemble(code, arch):
+    tool = next(file for file in importlib.metadata.files("nvidia-cuda-nvdisasm") if file.name == "nvdisasm")
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(code)
+        file.flush()
+        command = [tool.locate(), "--no-dataflow", "--binary", arch.replace("sm_", "SM"), file.name]
+        found = INSTRUCTION.findall(subprocess.check_output(command, text=True))
+    upper_halves = memoryview(code).cast("Q")[1::2]
+    return [
+        Instruction(bool(predicate), opcode, operands, upper >> 41 & 15)
+        for (predicate, opcode, operands), upper in zip(found, upper_halves, strict=True)
+    ]
+
+
+def compile_all(sources, compiler=None):
+    with ThreadPoolExecutor(build.default_jobs()) as pool:
+        return list(pool.map(lambda source: (compiler or nvrtc.compiler_for(source.arch)).compile(source), sources))
+
+
+def listings(sources, compiler=None):
+    """For kernels of one architecture. nvdisasm takes longer to start than to read ten, so it gets them end to end."""
+    (arch,), cubins = {source.arch for source in sources}, compile_all(sources, compiler)
+    texts = [_section(cubin, r"\.text\..*").data() for cubin in cubins]
+    code, ends = _disassemble(b"".join(texts), arch), list(accumulate(len(text) // INSTRUCTION_BYTES for text in texts))
+    return [Listing(cubin, code[start:end], start) for cubin, start, end in zip(cubins, [0, *ends], ends, strict=False)]
+
+
+class Listing:
+    """One kernel. Instructions are known by their positions in `code`, and its branches count from `first`."""
+
+    def __init__(self, cubin, code, first):
+        self.code, self._first = code, first
+        self.registers = int.from_bytes(REGISTER_COUNT.search(_section(cubin, r"\.nv\.info").data())[1], "little")
+        shared = _section(cubin, r"\.nv\.shared\.(?!reserved).*")
+        self.static_shared_bytes = max(0, shared["sh_size"] - RESERVED_SHARED_BYTES) if shared else 0
 
     def find(self, pattern):
         return [at for at, instruction in enumerate(self.code) if instruction.is_a(pattern)]
@@ -76,10 +111,10 @@ class Listing:
 
     def _successors(self, at):
         instruction = self.code[at]
-        # An indirect branch might go to any label.
-        targets = list(self._labels.values()) if instruction.is_a("BRX|BRXU") else []
+        # An indirect branch might go anywhere.
+        targets = range(len(self.code)) if instruction.is_a("BRX|BRXU") else []
         if instruction.is_a(r"BRA|CALL\.REL"):
-            targets = [self._labels[name] for name in re.findall(r"[.$][\w$]+", instruction.operands)]
+            targets = [int(instruction.operands.split()[-1], 16) // INSTRUCTION_BYTES - self._first]
         conditional = instruction.predicated or (instruction.is_a("BRA") and "," in instruction.operands)
         return targets if instruction.is_a("BRA|BRX|BRXU|EXIT|RET|BPT") and not conditional else [*targets, at + 1]
 

@@ -1,19 +1,16 @@
 """What the compiler makes of the kernels for GPUs that the tests may never run on."""
 
-import importlib.metadata
 import os
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
 
 import pytest
 from calls import SMALL
-from sass import Listing
+from sass import compile_all, listings
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import build, plans, runtime
+from sm12x_gemm.core import plans, runtime
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.core.probe import ProbePlan
 from sm12x_gemm.jit import nvrtc
@@ -26,10 +23,6 @@ from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
 from sm12x_gemm.ops.quantise.problem import QuantiseProblem
 from sm12x_gemm.testing import FORMATS, FP4_TOKEN_FORMATS
-
-pytestmark = pytest.mark.skipif(
-    not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")), reason="needs nvidia-cuda-nvdisasm"
-)
 
 PRO, GB10, H100 = GPUS["rtx-pro-6000"], GPUS["gb10"], GPUS["h100"]
 SHARED_LIMIT = 101376
@@ -68,15 +61,10 @@ def each_family(sample_plans):
     return lambda gpu: list({plan.kernel: plan for plan in reversed(sample_plans(gpu))}.values())
 
 
-def in_parallel(function, items):
-    items = list(dict.fromkeys(items))
-    with ThreadPoolExecutor(build.default_jobs()) as pool:
-        return dict(zip(items, pool.map(function, items), strict=True))
-
-
-@cache
-def listing(plan, arch, compiler=None):
-    return Listing((compiler or nvrtc.compiler_for(arch)).compile(plan.source(Target.of(arch))))
+def read(some_plans, gpu, compiler=None):
+    """Each plan's listing."""
+    distinct = list(dict.fromkeys(some_plans))
+    return dict(zip(distinct, listings([plan.source(Target.of(gpu.arch)) for plan in distinct], compiler), strict=True))
 
 
 def expected_mmas(plan):
@@ -131,9 +119,11 @@ def plan_faults(plan, sass):
 
 
 def check(some_plans, gpu, compiler=None):
-    faults = in_parallel(lambda plan: list(plan_faults(plan, listing(plan, gpu.arch, compiler))), some_plans)
+    kernels = read(some_plans, gpu, compiler)
+    faults = {plan: list(plan_faults(plan, sass)) for plan, sass in kernels.items()}
     if report := [f"{plan} {' and '.join(found)}" for plan, found in faults.items() if found]:
         pytest.fail("\n".join(report), pytrace=False)
+    return kernels
 
 
 def test_every_sample_on_sm_120(sample_plans):
@@ -199,8 +189,7 @@ def test_variants(name):
     check([plans.plan(problem, PRO) for problem in VARIANTS[name]], PRO)
 
 
-def instructions_per_mma(plan):
-    sass = listing(plan, PRO.arch)
+def instructions_per_mma(plan, sass):
     loop = sass.loop_through(sass.find(MMA)[0])
     mmas = sum(instruction.is_a(MMA) for instruction in loop)
     steps = 2 if plan.steps == "fp4_fp4" else 4
@@ -222,9 +211,8 @@ MAIN_LOOPS = {
 @pytest.mark.parametrize("limit", MAIN_LOOPS)
 def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
     """The MMA counts as one. M is large: smaller tiles wait for memory, and not for instructions."""
-    tiles = [plans.plan(problem, PRO) for problem in MAIN_LOOPS[limit]]
-    check(tiles, PRO)
-    counts = {f"{p.folder} {p.gemm.b_type} {p.block_m}x{p.block_n}": instructions_per_mma(p) for p in tiles}
+    tiles = check([plans.plan(problem, PRO) for problem in MAIN_LOOPS[limit]], PRO)
+    counts = {f"{p.folder} {p.gemm.b_type} {p.block_m}x{p.block_n}": instructions_per_mma(p, tiles[p]) for p in tiles}
     assert not {scales: count for scales, count in counts.items() if count > limit}
 
 
@@ -234,23 +222,24 @@ def test_hoppers_widest_tiles_do_not_spill():
     every = [plan for problem in problems for plan in plans.possible(problem, H100)]
     tiles = [plan for plan in every if plan.block_m == 256 and plan.paired and plan.staged]
     assert len(tiles) == 2
-    assert not any(in_parallel(lambda plan: listing(plan, H100.arch).find("LDL|STL"), tiles).values())
+    assert not any(sass.find("LDL|STL") for sass in read(tiles, H100).values())
 
 
 def test_the_minima_of_groups_along_k_stay_apart_on_hopper():
     """NVRTC 13.0 and 13.5 drop the sign of a negated operand when they join two, and the tiles then load zeros."""
     plan = plans.plan(gemm(4096, "packed", k=4096, grouping="k_grouped", groups=8), H100)
-    assert not listing(plan, H100.arch).find("VIMNMX3")
+    assert not read([plan], H100)[plan].find("VIMNMX3")
 
 
-def check_compiles(some_plans, gpu, compiler):
-    cubins = in_parallel(compiler.compile, [plan.source(Target.of(gpu.arch)) for plan in some_plans])
-    assert all(source.entry.encode() in cubin for source, cubin in cubins.items())
+def check_compiles(some_plans, gpu, compiler=None):
+    sources = [plan.source(Target.of(gpu.arch)) for plan in some_plans]
+    cubins = compile_all(sources, compiler)
+    assert all(source.entry.encode() in cubin for source, cubin in zip(sources, cubins, strict=True))
 
 
 @pytest.mark.parametrize("name", ["h100", "b200"])
 def test_every_family_compiles_for_other_architectures(name, each_family):
-    check_compiles(each_family(GPUS[name]), GPUS[name], nvrtc.compiler_for(GPUS[name].arch))
+    check_compiles(each_family(GPUS[name]), GPUS[name])
 
 
 @pytest.mark.parametrize("folder", os.environ.get("TEST_NVRTC_DIRS", "").split(os.pathsep))
@@ -258,16 +247,13 @@ def test_other_compilers(folder, each_family):
     if not folder:
         pytest.skip("set TEST_NVRTC_DIRS to folders that other NVRTC wheels were installed to with pip --target")
     compiler = nvrtc.Compiler.at(folder)
-    # Reading takes longer than compiling, so it is kept for the kernels with SM12x-only instructions.
-    families = each_family(PRO)
-    plain = [plan for plan in families if not any("MMA.SF" in mma for mma in expected_mmas(plan) or ())]
-    check([plan for plan in families if plan not in plain], PRO, compiler)
-    check_compiles(plain, PRO, compiler)
+    check(each_family(PRO), PRO, compiler)
     check_compiles(each_family(H100), H100, compiler)
 
 
 def test_the_rules_catch_a_kernel_that_breaks_them():
-    text = """
+    text = render("common/ptx.cuh")
+    text += """
         struct Params { TensorMap map; u32* data; };
         extern "C" __global__ void bad(const __grid_constant__ Params p) {
             __shared__ u32 fixed[64];
@@ -279,7 +265,6 @@ def test_the_rules_catch_a_kernel_that_breaks_them():
             store(p.data, local[threadIdx.x] + fixed[threadIdx.x]);
         }
     """
-    sass = Listing(
-        nvrtc.compiler_for(PRO.arch).compile(Source("bad", PRO.arch, "bad", render("common/ptx.cuh") + text))
-    )
+    # It follows another kernel, so that its branches must be found among both.
+    _, sass = listings([ProbePlan().source(Target.of(PRO.arch)), Source("bad", PRO.arch, "bad", text)])
     assert [fault.split()[0] for fault in code_faults(sass, SHARED_LIMIT)] == ["calls", "spills", "has", "uses"]

@@ -1,36 +1,29 @@
 """The attention plans that no sample reaches, whose sums and queries take nearly all registers."""
 
-import importlib.metadata
-
 import pytest
-from sass import Listing
+from sass import listings
 
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.core import plans
 from sm12x_gemm.core.plan import Target
-from sm12x_gemm.jit import nvrtc
 from sm12x_gemm.ops.attention.problem import AttentionProblem
-
-pytestmark = pytest.mark.skipif(
-    not any(importlib.metadata.distributions(name="nvidia-cuda-nvdisasm")), reason="needs nvidia-cuda-nvdisasm"
-)
 
 
 def listing(name, heads, layout, dim):
     gpu = GPUS[name]
     plan = plans.plan(AttentionProblem(4096, heads, layout, dim), gpu)
-    return plan, Listing(nvrtc.compiler_for(gpu.arch).compile(plan.source(Target.of(gpu.arch))))
+    return listings([plan.source(Target.of(gpu.arch))])[0]
 
 
 @pytest.mark.parametrize(
     ("heads", "layout", "dim"), [(16, "v32", 576), (32, "v32", 576), (32, "v4", 512), (32, "bf16", 576)]
 )
 def test_on_sm_120(heads, layout, dim):
-    _, sass = listing("rtx-pro-6000", heads, layout, dim)
+    sass = listing("rtx-pro-6000", heads, layout, dim)
     assert not sass.find(r"LDL|STL|CALL\.ABS")
     assert not any(each.is_a("LDG|STG|LD|ST|LDGSTS") for each in sass.reachable_without("ACQBULK"))
 
 
 @pytest.mark.parametrize("heads", [8, 16])
 def test_no_address_is_tested_too_soon_on_hopper(heads):
-    assert not list(listing("h100", heads, "v4", 512)[1].zeros_read_too_soon())
+    assert not list(listing("h100", heads, "v4", 512).zeros_read_too_soon())
