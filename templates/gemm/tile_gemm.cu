@@ -47,8 +47,10 @@ struct Shared {
         Operands operands[STAGES];
         u8 split_sums[SPLIT > 1 ? sizeof(SplitSums) : 1];
     };
-/*% if plan.staged %*/
+/*% if plan.epilogue == "staged" %*/
     u8 staging[CONSUMERS][TILES_M * WARP_N / 64][16 * 128];
+/*% elif plan.epilogue == "added" %*/
+    float staging[CONSUMERS][TILES_M][16][WARP_N + 8];  // the gap puts neighbouring rows in different banks
 /*% endif %*/
     Notes notes[STAGES];
     RingBarriers<STAGES> barriers;
