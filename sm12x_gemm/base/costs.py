@@ -15,6 +15,7 @@ class Costs:
     stream_launch_us: float = 1
     stream_cluster_us: float = 0.7  # more, where a cluster shares K
     stream_stage_us: float = 0.03  # to set up each stage
+    stream_queue_us: float = 0.2  # more, where a trip has several stages
     stream_output_us: float = 5.4e-4  # to set up each of a warp's outputs, in each stage
     stream_wave_us: float = 0.69  # for each set of blocks that an SM holds at once
     stream_trip_us: float = 0.49
@@ -23,11 +24,13 @@ class Costs:
     stream_fp4_warp_us: float = 0.03  # to start and end a warp that unpacks FP4
     stream_quantise_us: float = 0.01  # for a warp to quantise one K block of 8 tokens
     stream_imbalance_share: float = 0.15  # of the memory time, if the busiest SM has twice the mean number of blocks
+    stream_room_share: float = 0.07  # of the memory time, if every SM has room to spare and may get more than its share
     stream_last_wave_share: float = 0.03  # of a wave's memory time, lost as the last one drains
 
     # The tile kernel.
-    tile_launch_us: float = 1.5
+    tile_launch_us: float = 1.2
     tile_row_us: float = 0.005  # to set up each row of a tile
+    tile_column_us: float = 0.005  # for each column of the last tile, whose end no load overlaps
     tile_pair_us: float = 0.52  # more, where two blocks share their loads of A
     tile_step_us: float = 0.124  # the least that a K block takes
     tile_load_us: float = 0.7  # from asking for a stage to having it, which the ring's stages overlap

@@ -105,7 +105,8 @@ def test_the_trials_are_few_and_show_every_constant_that_the_card_uses(name):
         if all(cost(*pair, doubled) == cost(*pair, gpu) for pair in pairs):
             unseen.add(constant)
     hoppers_own = {"tile_pair_us", "tile_strip_us", "tile_strip_column_us", "tile_staged_output_us"}
-    assert unseen == ({"tile_load_us"} if gpu.is_hopper else hoppers_own)
+    always_full = {"stream_room_share"} if gpu.sms < 100 else set()
+    assert unseen == ({"tile_load_us"} if gpu.is_hopper else hoppers_own) | always_full
 
 
 @pytest.mark.parametrize("problem", list(trials.OTHER_STREAMS), ids=calibrator.label)

@@ -23,6 +23,7 @@ WGMMA_READ_COLUMNS, MMA_READ_COLUMNS = 15.6, 5.8
 SCALE_COLUMNS = 0.5  # applying one more weight scale takes as long as this many columns
 DRIFT_FACTOR = 1.035  # over several waves, blocks drift apart and share less of what they load
 EPILOGUE_COMMON_SHARE, EPILOGUE_STRIP_SHARE = 0.7, 0.3  # of the time for outputs: paid once, and for each strip
+ROOM_MEMORY_US = 8  # a longer read loses no more to blocks that are placed unevenly
 SPLIT_MEMORY_US = 40  # a split loses no more to a longer read than to one of this length
 
 
@@ -44,10 +45,11 @@ def _stream(plan: StreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memor
     waiting = ceil_div(each, plan.blocks_per_sm) * (costs.stream_wave_us + trips * one_trip)
     adding_up = costs.stream_sum_us * each * plan.warps_k * plan.block_m * plan.block_n
     imbalance = costs.stream_imbalance_share * memory * (each * gpu.sms / blocks - 1)
+    imbalance += costs.stream_room_share * min(memory, ROOM_MEMORY_US) * (each < plan.blocks_per_sm)
     last_wave = costs.stream_last_wave_share * memory * plan.blocks_per_sm / each if each > plan.blocks_per_sm else 0
     setting_up = costs.stream_launch_us + costs.stream_cluster_us * (plan.split > 1)
     setting_up += costs.stream_output_us * plan.stages * plan.block_m * rows
-    setting_up += costs.stream_stage_us * plan.stages
+    setting_up += costs.stream_stage_us * plan.stages + costs.stream_queue_us * (plan.stages > 1)
     # Unpacking FP4 leaves no idle issue slots to hide the start and end of each tile in.
     setting_up += costs.stream_fp4_warp_us * each * plan.threads / 32 if problem.b_type == "e2m1" else 0
     if problem.quantises:  # each warp quantises all the tokens over its own share of K
@@ -68,8 +70,8 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
         one_strip = costs.tile_strip_us + costs.tile_strip_column_us * warp_n
         chain = costs.tile_step_us if plan.run > 1 else strips * one_strip
     else:
-        reading = MMA_READ_COLUMNS * (plan.warps_m / plan.block_m + 1 / warp_n)
-        mma = plan.block_m * plan.block_n / outputs_per_us * (MMA_SHARE + reading)
+        read_share = MMA_READ_COLUMNS * (plan.warps_m / plan.block_m + 1 / warp_n)
+        mma = plan.block_m * plan.block_n / outputs_per_us * (MMA_SHARE + read_share)
         mma *= 1 + SCALE_COLUMNS / gcd(warp_n, 128)  # a tile that straddles weight blocks has more scales to apply
         chain = max(costs.tile_step_us, costs.tile_load_us / plan.stages)
     loaded = (height if is_regular(problem) else plan.block_m) * a_block_bytes(problem)
@@ -91,7 +93,8 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
         )
     work = each * (ceil_div(k_blocks(problem), plan.split) * step + epilogue)
     busy_share = min(1, blocks / (each * gpu.sms))
-    return setting_up + _slowest(work, memory * (1 + costs.tile_idle_share - costs.tile_idle_share * busy_share))
+    reading = memory * (1 + costs.tile_idle_share - costs.tile_idle_share * busy_share)
+    return setting_up + _slowest(work, reading) + costs.tile_column_us * plan.block_n
 
 
 def cost(plan: StreamPlan | TilePlan, problem: GemmProblem, gpu: Gpu) -> float:
