@@ -71,9 +71,7 @@ struct Accumulator {
 struct Place { int block, a_matrix, b_matrix; };
 
 // Gradients are added where they lie, so that no warp waits for c. Each element gets one addition.
-DEVICE bool adds_in_place(const Gemm& p) {
-    return GROUPING == Grouping::k_grouped && ACCUMULATE && ALIGNED && OUT == Float::f32 && p.c == p.d;
-}
+DEVICE bool adds_in_place(const Gemm& p) { return {{ plan.gemm.adds_gradients }} && p.c == p.d; }
 
 // KRange tells which K blocks a tile adds up.
 /*% include "gemm/tile_k_" ~ plan.k_range ~ ".cuh" %*/

@@ -2,7 +2,7 @@
 // memory, and TMA sends them row by row while the warp starts its next tile.
 /*% include "gemm/tile_out_rows.cuh" %*/
 
-DEVICE void add_strip(const Gemm& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp, int i) {
+DEVICE void stage_strip(const Params& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp, int i) {
     const auto rows = shared.staging[warp][i];
 #pragma unroll
     for (int e = 0; e < 2 * TILES_N; ++e) {
@@ -16,24 +16,11 @@ DEVICE void add_strip(const Gemm& p, Shared& shared, const Accumulator& acc, con
     if (lane() > 0 || column >= N) return;
 #pragma unroll 1
     for (int row = 0; row < live_rows; ++row) {
-        float* to = reinterpret_cast<float*>(p.d + p.d_strides.offset(tile.group, tile.row + acc.row(i) + row));
-        tma_add(to + column, rows[row], min(WARP_N, N - column));
+        u8* to = p.gemm.d + p.gemm.d_strides.offset(tile.group, tile.row + acc.row(i) + row);
+        tma_add(reinterpret_cast<float*>(to) + column, rows[row], min(WARP_N, N - column));
     }
 }
 
-DEVICE void finish_writing() {
-    if (lane() == 0) tma_store_wait<0>();
-}
+DEVICE bool can_stage(const Gemm& p, const Accumulator&, const Tile&, int) { return adds_in_place(p); }
 
-DEVICE void write_tile(const Params& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp) {
-    finish_writing();  // TMA must have read the last tile before this one takes its place
-    sync_warp();
-#pragma unroll
-    for (int i = 0; i < TILES_M; ++i) {
-        if (acc.row(i) >= tile.rows) break;
-        if (adds_in_place(p.gemm)) add_strip(p.gemm, shared, acc, tile, warp, i);
-        else write_row(p.gemm, acc, tile, i, 0), write_row(p.gemm, acc, tile, i, 1);
-    }
-}
-
-DEVICE void producer_passes_epilogue() {}
+/*% include "gemm/tile_out_tma.cuh" %*/
