@@ -333,13 +333,6 @@ DEVICE void tma_store(const TensorMap* map, const void* from, int x, int y, int 
                  :: "l"(map), "r"(shared_address(from)), "r"(x), "r"(y), "r"(z) : "memory");
 }
 
-// Adds `count` floats to global memory, as a store that tma_store_wait() counts. All lie on 16-byte boundaries.
-DEVICE void tma_add(float* to, const float* from, int count) {
-    asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;\n"
-                 "cp.async.bulk.commit_group;"
-                 :: "l"(to), "r"(shared_address(from)), "r"(4 * count) : "memory");
-}
-
 // Waits until all but this thread's last PENDING stores have read their source.
 template <int PENDING> DEVICE void tma_store_wait() {
     asm volatile("cp.async.bulk.wait_group.read %0;" :: "n"(PENDING) : "memory");

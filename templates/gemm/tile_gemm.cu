@@ -47,10 +47,8 @@ struct Shared {
         Operands operands[STAGES];
         u8 split_sums[SPLIT > 1 ? sizeof(SplitSums) : 1];
     };
-/*% if plan.epilogue == "staged" %*/
+/*% if plan.staged %*/
     u8 staging[CONSUMERS][TILES_M * WARP_N / 64][16 * 128];
-/*% elif plan.epilogue == "added" %*/
-    float staging[CONSUMERS][TILES_M][16][WARP_N + 8];  // the gap puts neighbouring rows in different banks
 /*% endif %*/
     Notes notes[STAGES];
     RingBarriers<STAGES> barriers;
@@ -71,7 +69,9 @@ struct Accumulator {
 struct Place { int block, a_matrix, b_matrix; };
 
 // Gradients are added where they lie, so that no warp waits for c. Each element gets one addition.
-DEVICE bool adds_in_place(const Gemm& p) { return {{ plan.gemm.adds_gradients }} && p.c == p.d; }
+DEVICE bool adds_in_place(const Gemm& p) {
+    return GROUPING == Grouping::k_grouped && ACCUMULATE && ALIGNED && OUT == Float::f32 && p.c == p.d;
+}
 
 // KRange tells which K blocks a tile adds up.
 /*% include "gemm/tile_k_" ~ plan.k_range ~ ".cuh" %*/

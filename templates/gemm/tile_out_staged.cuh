@@ -25,9 +25,23 @@ DEVICE void stage_strip(const Params& p, Shared& shared, const Accumulator& acc,
                       SHARED_ROWS ? 0 : tile.group);
 }
 
-// TMA writes whole strips, so one that has dead rows goes from registers.
-DEVICE bool can_stage(const Gemm&, const Accumulator& acc, const Tile& tile, int i) {
-    return acc.row(i) + 16 <= tile.rows;
+DEVICE void finish_writing() {
+    if (lane() == 0) tma_store_wait<0>();
 }
 
-/*% include "gemm/tile_out_tma.cuh" %*/
+DEVICE void write_tile(const Params& p, Shared& shared, const Accumulator& acc, const Tile& tile, int warp) {
+    finish_writing();  // TMA must have read the last tile before this one takes its place
+    sync_warp();
+#pragma unroll
+    for (int i = 0; i < TILES_M; ++i) {
+        if (acc.row(i) >= tile.rows) break;
+        // TMA writes whole strips, so one that has dead rows goes from registers.
+        if (acc.row(i) + 16 <= tile.rows) {
+            stage_strip(p, shared, acc, tile, warp, i);
+            continue;
+        }
+        write_row(p.gemm, acc, tile, i, 0), write_row(p.gemm, acc, tile, i, 1);
+    }
+}
+
+DEVICE void producer_passes_epilogue() {}

@@ -297,11 +297,3 @@ void tma_store(const TensorMap* tensor_map, const void* from, int x, int y, int 
     stores.push_back({self, data, std::vector<u8>(data, data + box_bytes(map))});
     walk_box("tma_store", map, x, y, z, offset, false, [&](u8* p, long place, long n) { memcpy(p, data + place, n); });
 }
-
-void tma_add(float* to, const float* from, int count) {
-    if (count < 1 || count % 4) FAIL("tma_add of %d floats, not a positive multiple of 4", count);
-    check_store(to, 4 * count, 16);
-    u8* data = self->block->shared + shared_offset("tma_add", from, 4 * count, 16);
-    stores.push_back({self, data, std::vector<u8>(data, data + 4 * count)});
-    for (int i = 0; i < count; ++i) to[i] += from[i];
-}

@@ -82,7 +82,6 @@ void prefetch_tensor_map(const TensorMap* map);
 void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z);
 void tma_prefetch(const TensorMap* map, int x, int y, int z);
 void tma_store(const TensorMap* map, const void* from, int x, int y, int z);
-void tma_add(float* to, const float* from, int count);
 
 void ldmatrix_x4(u32 (&r)[4], const void* row);
 void ldmatrix_x4_trans(u32 (&r)[4], const void* row);

@@ -52,7 +52,7 @@ def _tile_maps(plan: TilePlan, height: int, operands: Operands) -> dict[str, Map
     return {
         "a": _operand_map(*operands.a, gemm.a_transposed, a_block_bytes(gemm), a_rows),
         "b": _operand_map(*operands.b, gemm.b_transposed, b_block_bytes(gemm), plan.block_n),
-        "d": _tensor_map(*operands.d, 128, 16) if plan.epilogue == "staged" else None,
+        "d": _tensor_map(*operands.d, 128, 16) if plan.staged else None,
     }
 
 

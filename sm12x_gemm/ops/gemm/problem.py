@@ -62,11 +62,6 @@ class GemmProblem(Problem):
         return self.sfb == NVFP4_SCALES
 
     @property
-    def adds_gradients(self) -> bool:
-        """Whether the kernel adds to d in memory, in a call whose c is d."""
-        return self.grouping == "k_grouped" and self.accumulate and self.aligned and self.out_type == "f32"
-
-    @property
     def has_fixed_k(self) -> bool:
         return self.grouping not in ("k_grouped", "k_sliced")
 

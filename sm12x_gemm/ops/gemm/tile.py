@@ -91,9 +91,7 @@ class TilePlan(GemmPlan):
     @property
     def epilogue(self) -> str:
         """Names the template tile_out_NAME.cuh."""
-        if self.staged:
-            return "added" if self.gemm.accumulate else "staged"
-        return "split" if self.split > 1 else "direct"
+        return "split" if self.split > 1 else "staged" if self.staged else "direct"
 
     @property
     def wgmma_n(self) -> int:
@@ -134,8 +132,7 @@ class TilePlan(GemmPlan):
         span = gcd(self.block_n // self.warps_n, sfb.rows) if sfb else 1
         notes = 16 + _staged_scale_bytes(sfa, self.hardware_scales[0], self.block_m)
         notes += _staged_scale_bytes(sfb, self.hardware_scales[1], self.block_n // span)
-        staged_row = {"staged": 2 * self.block_n, "added": 4 * (self.block_n + 8 * self.warps_n)}.get(self.epilogue, 0)
-        return max(operands, split_sums) + self.block_m * staged_row + self.stages * (notes + 16)
+        return max(operands, split_sums) + self.staged * self.block_m * self.block_n * 2 + self.stages * (notes + 16)
 
     def fits(self, gpu: Gpu) -> bool:
         # Each block also has 1 KB that CUDA keeps.
@@ -192,7 +189,7 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu, wgmma: bool) -> Iterator[Til
     # A float32 scale for each 32 elements takes registers for the product of each MMA.
     fine = any(s and s.depth == 32 and not by_mma for s, by_mma in zip((gemm.sfa, gemm.sfb), hardware, strict=True))
     splits = (1, 2, 3, 4, 5, 6, 8) if problem.has_fixed_k and not problem.invariant else (1,)
-    can_stage = problem.adds_gradients or (problem.aligned and problem.out_type != "f32" and not problem.accumulate)
+    can_stage = problem.aligned and problem.out_type != "f32" and not problem.accumulate
     # A staged box is 64 columns wide, and must not span the gap in a head.
     can_stage &= not problem.heads or replace(problem.heads, gap=0).are_multiples_of(64)
     for ((block_m, block_n), warps), split, paired, staged, blocks_per_sm in product(

@@ -1,7 +1,5 @@
 """The GEMMs whose groups lie along K, and the layout of their scales."""
 
-from dataclasses import replace
-
 import pytest
 import torch
 from calls import INT_MAX, INT_MIN, int32, on_gpu, twin, with_part
@@ -9,7 +7,6 @@ from calls import INT_MAX, INT_MIN, int32, on_gpu, twin, with_part
 import sm12x_gemm
 from sm12x_gemm import testing
 from sm12x_gemm.base import encoding
-from sm12x_gemm.core import plans, runtime
 from sm12x_gemm.testing import FORMATS, Random, same_bits
 
 pytest_plugins = "call_fixtures"
@@ -51,26 +48,6 @@ def test_c_may_be_d_or_absent(device):
     sm12x_gemm.k_grouped_fp8_gemm_tn_contiguous(case.a, case.b, d, *case.after, d)
     assert same_bits(d, case.d)
     run_and_check(testing.k_grouped("tn", KS, M, N, device, dtype=torch.bfloat16, accumulate=False))
-
-
-@pytest.mark.parametrize(("order", "name"), [("nt", "float32-rows"), on_gpu("tn", "bf16")])
-@pytest.mark.parametrize("card", ["b200", on_gpu(None)])
-def test_gradients_through_tma(play, setenv, launches, card, order, name):
-    """The last tiles lack rows and columns, and each block takes several."""
-    device = play(card)
-    if (gpu := runtime.runtime_for(device).gpu).is_sm12x:
-        pytest.skip("SM12x has no room for it")
-    setenv(NUM_SMS=2)
-    case = run_and_check(testing.k_grouped(order, [256, 0, 128], 136, 200, device, FORMATS[name]))
-    staged = [plan for plan in plans.possible(launches[-1].gemm, gpu) if getattr(plan, "staged", False)]
-    assert staged
-    for plan in staged:
-        with plans.forced(plan):
-            apart = run_and_check(case).d.clone()
-            case.d.copy_(case.options["c"])
-            replace(case, options=case.options | {"c": case.d}).run()
-        assert launches[-1] == plan and same_bits(case.d, apart)
-        case.check()
 
 
 @pytest.mark.parametrize("m", [M, sum(KS) // 128], ids=["oblong", "square"])
