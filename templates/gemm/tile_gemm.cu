@@ -39,7 +39,15 @@ using StagedA = StagedScales<ScalesA, HARDWARE_A, BLOCK_M, BF16 ? BLOCK_M : 1>;
 using StagedB = StagedScales<ScalesB, HARDWARE_B, BLOCK_N, BF16 ? BLOCK_N : gcd(WARP_N, ScalesB::ROWS)>;
 
 struct Operands { u8 a[BLOCK_M * A_BLOCK_BYTES], b[BLOCK_N * B_BLOCK_BYTES]; };
-struct Notes { Tile tile; StagedA a; StagedB b; };  // the tile is valid in its first stage
+// The tile, and its depth, are valid in its first stage.
+struct Notes {
+    Tile tile;
+/*% if plan.k_range == "grouped" %*/
+    int k_blocks;
+/*% endif %*/
+    StagedA a;
+    StagedB b;
+};
 using SplitSums = Partials<SPLIT, 1, BLOCK_M, BLOCK_N>;
 
 struct Shared {
@@ -73,7 +81,7 @@ DEVICE bool adds_in_place(const Gemm& p) {
     return GROUPING == Grouping::k_grouped && ACCUMULATE && ALIGNED && OUT == Float::f32 && p.c == p.d;
 }
 
-// KRange tells which K blocks a tile adds up.
+// KRange tells which K blocks a tile adds up. Consumers make theirs with the notes that a producer's tell() wrote.
 /*% include "gemm/tile_k_" ~ plan.k_range ~ ".cuh" %*/
 
 // The core gives multiply(). The epilogue gives write_tile(), finish_writing() and producer_passes_epilogue().
@@ -124,7 +132,7 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
         const Tile tile = shared.notes[ring.slot].tile;
         if (tile.group < 0) break;
         Accumulator acc = {warp % WARPS_M, warp / WARPS_M * WARP_N, {}};
-        const KRange k(p.gemm, tile);
+        const KRange k(p.gemm, tile, shared.notes[ring.slot]);
         if (adds_in_place(p.gemm)) prefetch_gradients(p.gemm, acc, tile);
         multiply(acc, shared, ring, k, k.is_empty() ? 0 : tile.rows);
         if constexpr (NVFP4) apply_global_scales(acc, p.gemm, tile);

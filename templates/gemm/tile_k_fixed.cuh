@@ -8,6 +8,9 @@ struct KRange {
 
     DEVICE KRange(const Gemm&, const Tile& tile) : tile(tile) {}
 
+    DEVICE KRange(const Gemm& p, const Tile& tile, const Notes&) : KRange(p, tile) {}
+    DEVICE void tell(Notes&) const {}
+
     DEVICE int first() const { return K_BLOCKS * int(blockIdx.x % SPLIT) / SPLIT; }
     DEVICE int end() const { return K_BLOCKS * int(blockIdx.x % SPLIT + 1) / SPLIT; }
     DEVICE int blocks_with_scales() const { return K_BLOCKS; }

@@ -6,13 +6,17 @@ struct KRange {
     static constexpr bool IS_FIXED = false;
     static constexpr int MOST_BLOCKS = 1 << 30;
 
-    int start, count, first_word;
+    int start = 0, count, first_word = 0;
 
     DEVICE KRange(const Gemm& p, const Tile& tile) {
         const GroupAlongK group(p.layout, tile.group, BF16 ? 64 : 128, p.k_count);
         start = group.start, count = group.count;
         first_word = min(group.words_before, p.k_words - ceil_div(end(), 4));
     }
+
+    // Consumers need only the count, and reading the depths again would leave the tensor cores idle.
+    DEVICE KRange(const Gemm&, const Tile&, const Notes& notes) : count(shuffle(notes.k_blocks, 0)) {}
+    DEVICE void tell(Notes& notes) const { notes.k_blocks = count; }
 
     DEVICE int first() const { return 0; }
     DEVICE int end() const { return max(count, 1); }

@@ -13,6 +13,9 @@ struct KRange {
         slices = each + (tile.group < spare);
     }
 
+    DEVICE KRange(const Gemm& p, const Tile& tile, const Notes&) : KRange(p, tile) {}
+    DEVICE void tell(Notes&) const {}
+
     DEVICE int first() const { return 0; }
     DEVICE int end() const { return max(slices * K_BLOCKS, 1); }
     DEVICE int blocks_with_scales() const { return end(); }

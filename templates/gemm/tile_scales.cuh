@@ -39,7 +39,7 @@ template <class Staged, int SHARERS> struct ScaleQueue {
 
     DEVICE void fill(Shared& shared, Staged Notes::*side, Ring<STAGES>& ring, const Tile& tile) {
         ring.wait_empty();
-        if (threadIdx.x == THREADS - 1) shared.notes[ring.slot].tile = tile;
+        if (threadIdx.x == THREADS - 1) shared.notes[ring.slot].tile = tile, k.tell(shared.notes[ring.slot]);
 #pragma unroll 1
         for (int first = k.first(); first < k.end(); first += DEPTH)
 #pragma unroll

@@ -21,6 +21,7 @@ WGMMA_SHARE, MMA_SHARE = 0.79, 0.72
 # Reading operands from shared memory takes as long as this many more rows or columns of a warp's tile.
 WGMMA_READ_COLUMNS, MMA_READ_COLUMNS = 15.6, 5.8
 SCALE_COLUMNS = 0.5  # applying one more weight scale takes as long as this many columns
+GRADIENT_SCALES_US = 0.4  # FP8 gradients have a scale for each column, whose loads compete with wgmma's in each strip
 DRIFT_FACTOR = 1.035  # over several waves, blocks drift apart and share less of what they load
 EPILOGUE_COMMON_SHARE, EPILOGUE_STRIP_SHARE = 0.7, 0.3  # of the time for outputs: paid once, and for each strip
 ROOM_MEMORY_US = 8  # a longer read loses no more to blocks that are placed unevenly
@@ -68,6 +69,7 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
     if plan.wgmma:
         mma = WGMMA_SHARE * align(height, 64) * plan.block_n / outputs_per_us * (1 + WGMMA_READ_COLUMNS / warp_n)
         one_strip = costs.tile_strip_us + costs.tile_strip_column_us * warp_n
+        one_strip += GRADIENT_SCALES_US if problem.grouping == "k_grouped" and problem.sfb else 0
         chain = costs.tile_step_us if plan.run > 1 else strips * one_strip
     else:
         read_share = MMA_READ_COLUMNS * (plan.warps_m / plan.block_m + 1 / warp_n)

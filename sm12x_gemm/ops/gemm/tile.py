@@ -130,7 +130,8 @@ class TilePlan(GemmPlan):
         operands = self.stages * (self.block_m * a_block_bytes(self.gemm) + self.block_n * b_block_bytes(self.gemm))
         split_sums = self.block_m * (self.block_n + 4) * 4 if self.split > 1 else 0
         span = gcd(self.block_n // self.warps_n, sfb.rows) if sfb else 1
-        notes = 16 + _staged_scale_bytes(sfa, self.hardware_scales[0], self.block_m)
+        notes = 32 if self.k_range == "grouped" else 16
+        notes += _staged_scale_bytes(sfa, self.hardware_scales[0], self.block_m)
         notes += _staged_scale_bytes(sfb, self.hardware_scales[1], self.block_n // span)
         return max(operands, split_sums) + self.staged * self.block_m * self.block_n * 2 + self.stages * (notes + 16)
 

@@ -1,5 +1,7 @@
 """The GEMMs whose groups lie along K, and the layout of their scales."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from calls import INT_MAX, INT_MIN, int32, on_gpu, twin, with_part
@@ -48,6 +50,17 @@ def test_c_may_be_d_or_absent(device):
     sm12x_gemm.k_grouped_fp8_gemm_tn_contiguous(case.a, case.b, d, *case.after, d)
     assert same_bits(d, case.d)
     run_and_check(testing.k_grouped("tn", KS, M, N, device, dtype=torch.bfloat16, accumulate=False))
+
+
+@pytest.mark.parametrize(("order", "name"), [("nt", "float32-rows"), on_gpu("tn", "bf16")])
+def test_a_block_takes_tiles_of_several_depths(device, setenv, order, name):
+    """The last tiles lack rows and columns."""
+    setenv(NUM_SMS=2)
+    case = run_and_check(testing.k_grouped(order, [256, 0, 128], 136, 200, device, FORMATS[name]))
+    apart = case.d.clone()
+    case.d.copy_(case.options["c"])
+    replace(case, options=case.options | {"c": case.d}).run()
+    assert same_bits(case.d, apart)
 
 
 @pytest.mark.parametrize("m", [M, sum(KS) // 128], ids=["oblong", "square"])
