@@ -86,7 +86,9 @@ def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> li
         and not environment().forces_gemm_plans
     ):
         return [gemm_launch(arguments, first, operands)]
-    a, sfa = arguments.scratch("values", (m, k), FP8), arguments.scratch("scales", (m, ceil_div(k, 128)), torch.float32)
+    a = arguments.scratch("values", (m, k), FP8)
+    # A K block's scales lie side by side. In rows, each would take a turn of the pipe that also feeds the MMAs.
+    sfa = arguments.scratch("scales", (ceil_div(k, 128), align(m, 8)), torch.float32)[:, :m].T
     operands = operands._replace(a=("values", a[None]), sfa=("scales", sfa[None]))
     return [*quantise_launches(arguments, x, sfa), gemm_launch(arguments, problem, operands)]
 
