@@ -119,11 +119,19 @@ def take_quantised(layer: Any, requantise: bool) -> str | None:
     return _take_nvfp4(layer, method) if name == "ModelOptLinearMethod" else f"{name} has not been tested"
 
 
+def _calls_its_method(layer: Any) -> bool:
+    """Two classes have a forward pass of their own, but end in their parent's where it has no kernel for the layer."""
+    if (name := type(layer).__name__) == "GateLinear":
+        return bool(layer.out_dtype != torch.float32)
+    if name == "DeepSeekV2FusedQkvAProjLinear":
+        return not getattr(layer, "_use_min_latency_gemm", True)
+    return type(layer).forward.__module__ == LINEAR
+
+
 def take_bf16(layer: Any) -> str | None:
-    method, is_router = layer.quant_method, type(layer).__name__ == "GateLinear"
+    method = layer.quant_method
     is_invariant = environment().batch_invariant or importlib.import_module("vllm.envs").VLLM_BATCH_INVARIANT
-    # A router with bf16 logits ends in its parent's forward pass.
-    calls_method = type(layer).forward.__module__ == LINEAR or (is_router and layer.out_dtype != torch.float32)
+    calls_method = _calls_its_method(layer)
     reason = first(
         {
             "batch invariance is on": is_invariant,

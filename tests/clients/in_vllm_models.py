@@ -259,6 +259,17 @@ def only_from_the_cache(monkeypatch):
     return cached
 
 
+def test_the_first_projection_of_bf16_latent_attention_is_taken(load, launches):
+    """GLM's NVFP4 checkpoints keep it in bf16, and its class has a kernel only for DeepSeek's shape."""
+    loaded = load({name: value for name, value in vllm_models.GLM.items() if name != "quantization_config"})
+    layer, x = loaded.model.model.layers[0].self_attn.fused_qkv_a_proj, tokens(3, 256, loaded.device)
+    launches.clear()
+    assert error(layer(x)[0], x.double() @ layer.weight.double().T) < 3e-3
+    assert len(launches) == 1
+    layer._use_min_latency_gemm = True
+    assert vllm_linear.take_bf16(layer) == "the layer has kernels of its own"
+
+
 def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     loaded = load(QWEN3, variables={"SM12X_GEMM_NO_COMPILE": "1"})
     assert loaded.line.startswith("WARNING") and f"moe, linear, bf16_linear ({parts.NOT_CACHED})" in loaded.line
