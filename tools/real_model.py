@@ -17,7 +17,7 @@ from torch import Tensor
 import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.gpus import UnsupportedGpuError
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 
 SENTENCES = (
@@ -57,7 +57,7 @@ class Fp8Linear(torch.nn.Module):
         d = torch.full((m, n), torch.nan, dtype=torch.bfloat16, device=x.device)
         library.fp8_gemm_nt(a, self.b, d)
         if self.log is not None:
-            plan = plans.plan(GemmProblem(m, n, k), runtime.runtime_for(x.device).gpu)
+            plan = planner.plan(GemmProblem(m, n, k), runtime.runtime_for(x.device).gpu)
             left, right = reference.dequantise(a), reference.dequantise(self.b).T
             try:
                 share = testing.check(d, left @ right, left.abs() @ right.abs(), testing.core_for(x.device, plan))

@@ -12,7 +12,7 @@ import torch
 
 from ..base.environment import PREFIX, environment
 from ..base.gpus import Gpu
-from ..core import build, plans
+from ..core import build, planner
 from ..core.calibration import Calibration
 from ..core.plan import Plan
 from ..core.runtime import runtime_for
@@ -109,9 +109,9 @@ def _time(
 def _compare(device: torch.device, gpu: Gpu, problem: GemmProblem) -> tuple[Comparison, dict[Plan, str]]:
     benchmark, checks, graphs = tuner.benchmark_for(problem, device), tuner.Result(), []
     for row in (gpu.uncalibrated, gpu):
-        plan = plans.plan(problem, row)
+        plan = planner.plan(problem, row)
         # Forced, since a tuned plan would otherwise take the place of both.
-        with runtime_for(device).planning_with(row), plans.forced(plan):
+        with runtime_for(device).planning_with(row), planner.forced(plan):
             checks.is_right(benchmark, plan)
             graphs.append(benchmark.graph(pdl=True))
     default_us, calibrated_us = (time / benchmark.graph_length for time in timing.race(graphs))
@@ -136,7 +136,7 @@ def calibrate(device: torch.device, step: Step, jobs: int | None = None) -> Resu
         return None
 
     result = Result(fitting.fit(start, timings), timings, wrong=wrong)
-    chosen = [plans.plan(problem, gpu) for problem in trials.UNSEEN for gpu in (row, result.gpu)]
+    chosen = [planner.plan(problem, gpu) for problem in trials.UNSEEN for gpu in (row, result.gpu)]
     step("compiling the plans to compare", _compile, device, chosen, jobs)
     for problem in trials.UNSEEN:
         if compared := step(f"comparing at {label(problem)}", _compare, device, result.gpu, problem):

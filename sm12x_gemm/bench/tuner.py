@@ -12,7 +12,7 @@ import torch
 
 from .. import testing
 from ..base.gpus import Gpu
-from ..core import plans
+from ..core import planner
 from ..core.plan import Plan
 from ..core.problem import Problem
 from . import timing
@@ -35,7 +35,7 @@ class Span:
         return [replace(self.top, m=m) for m in sorted(points, reverse=True)]
 
     def plans(self, gpu: Gpu) -> list[Plan]:
-        return [*plans.candidates(self.top, gpu), *(plans.plan(problem, gpu) for problem in self.lower)]
+        return [*planner.candidates(self.top, gpu), *(planner.plan(problem, gpu) for problem in self.lower)]
 
 
 def doubling(problem: Any, step: int, max_m: int) -> Iterator[Span]:
@@ -66,7 +66,7 @@ def benchmark_for(problem: Problem, device: torch.device) -> Benchmark:
 def microseconds(benchmark: Benchmark, rivals: Sequence[Plan], rounds: int = timing.ROUNDS) -> list[float]:
     graphs = []
     for plan in rivals:
-        with plans.forced(plan):
+        with planner.forced(plan):
             graphs.append(benchmark.graph(pdl=True))
     return [time / benchmark.graph_length for time in timing.race(graphs, rounds)]
 
@@ -83,7 +83,7 @@ class Result:
 
     def is_right(self, benchmark: Benchmark, plan: Plan) -> bool:
         try:
-            with plans.forced(plan):
+            with planner.forced(plan):
                 benchmark.check(pdl=True)
         except testing.Mismatch as error:
             self.wrong[plan] = str(error)
@@ -92,18 +92,18 @@ class Result:
 
 def tune(span: Span, gpu: Gpu, device: torch.device) -> Result:
     problem, result = span.top, Result()
-    benchmark, default = benchmark_for(problem, device), plans.plan(problem, gpu)
-    right = [plan for plan in plans.candidates(problem, gpu) if result.is_right(benchmark, plan)]
+    benchmark, default = benchmark_for(problem, device), planner.plan(problem, gpu)
+    right = [plan for plan in planner.candidates(problem, gpu) if result.is_right(benchmark, plan)]
     screened = microseconds(benchmark, right, SCREENING_ROUNDS) if right else []
     best = right[screened.index(min(screened))] if right else default
     # The fastest of many is partly the luckiest, so it must win again on its own.
     result.default_us, best_us = microseconds(benchmark, (default, best))
     result.tuned_us = result.default_us
-    if best == default or best_us > plans.WORTHWHILE * result.default_us:
+    if best == default or best_us > planner.WORTHWHILE * result.default_us:
         return result
     result.plan, result.tuned_us, result.from_m = best, best_us, problem.m
     for smaller in span.lower:
-        benchmark, default = benchmark_for(smaller, device), plans.plan(smaller, gpu)
+        benchmark, default = benchmark_for(smaller, device), planner.plan(smaller, gpu)
         if not result.is_right(benchmark, best):
             return replace(result, plan=None, tuned_us=result.default_us)
         if best != default:

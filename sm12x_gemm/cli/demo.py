@@ -8,7 +8,7 @@ import torch
 from .. import bench, testing
 from ..base.environment import environment
 from ..base.gpus import GPUS, SM12X_NAMES
-from ..core import build, plans, runtime
+from ..core import build, planner, runtime
 from ..core.plan import Target
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
@@ -43,7 +43,7 @@ def _compile_only() -> int:
     print("No CUDA GPU is visible. Compiling the FP8 GEMM, masked grouped GEMM and paged MQA logits for SM12x instead.")
     for gpu in (GPUS[name] for name in SM12X_NAMES):
         start = time.perf_counter()
-        counts = build.build_all(plans.plan(problem, gpu).source(Target.of(gpu.arch)) for problem in PROBLEMS)
+        counts = build.build_all(planner.plan(problem, gpu).source(Target.of(gpu.arch)) for problem in PROBLEMS)
         took = time.perf_counter() - start
         print(f"{gpu.name:14}{gpu.arch}  {counts.compiled} compiled, {counts.cached} already cached, in {took:.1f} s")
     print("The kernels were only compiled: nothing was run, checked or timed.")

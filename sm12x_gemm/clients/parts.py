@@ -3,17 +3,18 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..base.environment import PARTS, environment
-from ..base.settings import state
-from ..core import launch
+from ..base.gpus import Gpu
+from ..core import runtime as runtimes
+from ..core import survey, warm_up
 from ..core.build import CacheMissError
 from ..core.problem import Problem
-from ..core.runtime import runtime_for
 from ..ops.logits.problem import LogitsProblem
 
 NOT_CACHED = "its kernels are not in the cache, and SM12X_GEMM_NO_COMPILE is set"
@@ -31,34 +32,31 @@ def why_unwanted(part: str, settings: dict[str, object] | None = None) -> str | 
     return None
 
 
+def _load(problems_on: Callable[[Gpu], Iterable[Problem]], device: torch.device) -> str | None:
+    try:
+        runtime = runtimes.runtime_for(device)
+        for problem in problems_on(runtime.gpu):
+            if need := problem.unmet_requirement():
+                raise ValueError(f"there is no kernel for {problem.describe()}: {need}")
+            warm_up.load(problem.batch_invariant() if environment().batch_invariant else problem, runtime)
+    except CacheMissError:
+        return NOT_CACHED
+    except (TypeError, ValueError, NotImplementedError) as refusal:
+        return str(refusal).rstrip(".")
+    return None
+
+
 def load_kernels(call: Callable[[], object]) -> str | None:
     """Loads the kernels that the library's calls in `call` need at every number of rows, or says why it cannot.
 
     The calls check their arguments and launch nothing. So a layer passes its real weights, and one row of anything.
     """
-    was_compile_only, state.compile_only = state.compile_only, True
-    try:
-        with torch.no_grad():
-            call()
-    except CacheMissError:
-        return NOT_CACHED
-    except (TypeError, ValueError, NotImplementedError) as refusal:
-        return str(refusal).rstrip(".")
-    finally:
-        state.compile_only = was_compile_only
-    return None
+    return _load(partial(survey.problems_of, call), runtimes.current_device())
 
 
 def load_problems(problems: Iterable[Problem], device: torch.device) -> str | None:
     """As `load_kernels`, for a layer whose tensors do not exist yet."""
-
-    def choose_each() -> None:
-        for problem in problems:
-            if need := problem.unmet_requirement():
-                raise ValueError(f"there is no kernel for {problem.describe()}: {need}")
-            launch.choose(problem.batch_invariant() if environment().batch_invariant else problem, runtime_for(device))
-
-    return load_kernels(choose_each)
+    return _load(lambda gpu: problems, device)
 
 
 def expert_weights(layer: Any, names: tuple[str, ...]) -> tuple[Any, Any]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..base.gpus import Gpu
-from ..core import launch
+from ..core import warm_up
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
 from . import alias, parts
@@ -30,6 +30,6 @@ def _skip(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 def build_ahead() -> None:
     if alias.is_imported() and seams.variable("SGLANG_JIT_DEEPGEMM_PRECOMPILE").get():
-        if _served_later not in launch.foreseers:
-            launch.foreseers.append(_served_later)
+        if _served_later not in warm_up.predictors:
+            warm_up.predictors.append(_served_later)
         seams.hook(seams.Seam(WARM_UP, "kernel_type, n, k, num_groups", _skip))

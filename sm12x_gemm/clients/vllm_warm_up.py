@@ -8,7 +8,7 @@ from typing import Any
 
 from ..base.formats import FLOAT32_ROWS, ScaleFormat
 from ..base.gpus import Gpu
-from ..core import launch, runtime
+from ..core import runtime, warm_up
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
 from ..ops.logits.problem import LogitsProblem
@@ -34,7 +34,9 @@ def _served_later(problem: Problem, gpu: Gpu) -> Iterator[Problem]:
 
 def build_ahead(wanted: bool) -> None:
     """Makes the first call of each layer, which comes while vLLM starts, load all that serving that layer needs."""
-    launch.foreseers[:] = [each for each in launch.foreseers if each is not _served_later] + [_served_later] * wanted
+    warm_up.predictors[:] = [each for each in warm_up.predictors if each is not _served_later] + [
+        _served_later
+    ] * wanted
     _final.clear()
 
 
@@ -49,7 +51,7 @@ def in_final_form() -> Iterator[None]:
 
 def load_logits(text_config: Any) -> str | None:
     """With --enforce-eager nothing calls these kernels before the first request. Returns why they were not loaded."""
-    if _served_later not in launch.foreseers:
+    if _served_later not in warm_up.predictors:
         return None
     gpu = runtime.runtime_for(device := runtime.current_device()).gpu
     problem = LogitsProblem(text_config.index_n_heads, text_config.index_head_dim)

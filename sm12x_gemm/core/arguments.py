@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import require
+from ..base.gpus import Gpu
 from ..base.integers import align
-from . import runtime
+from . import runtime, survey
 
 SCRATCH_ALIGNMENT = 256
 
@@ -73,6 +74,7 @@ class Arguments:
 
     def __init__(self, call: str, tensors: dict[str, Any], outputs: Sequence[str]) -> None:
         self.call, self.tensors, self.outputs = call, tensors, outputs
+        self.survey = survey.current.get()
         self.scratch_offsets: dict[str, int] = {}
         self.scratch_bytes = 0
         self.may_be_output: set[str] = set()  # inputs that may be the very tensor that is written
@@ -143,7 +145,7 @@ class Arguments:
         """The one GPU that holds all the tensors."""
         devices = {name: tensor.device for name, tensor in self.tensors.items() if tensor is not None}
         first, device = next(iter(devices.items()))
-        if device.type != "cuda" and device not in runtime.runtimes:
+        if device.type != "cuda" and device not in runtime.runtimes and not (self.survey and device.type == "meta"):
             raise self.error(
                 f"{first} is on {device}, but must be on a CUDA device. sm12x_gemm.reference runs on any device."
             )
@@ -156,9 +158,26 @@ class Arguments:
     def runtime(self) -> runtime.Runtime:
         return runtime.runtime_for(self.device)
 
+    @property
+    def gpu(self) -> Gpu:
+        """The card that plans are made for."""
+        return self.survey.gpu if self.survey else self.runtime.gpu
+
+    @property
+    def sms(self) -> int:
+        """How many SMs the launches may use."""
+        return self.survey.gpu.sms if self.survey else runtime.usable_sms(self.device)
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether the user keeps some SMs for other work."""
+        return not self.survey and self.sms < self.runtime.sms
+
     def check_device(self) -> None:
         """For a call that may return before it needs the runtime: even an empty one must be on a supported GPU."""
-        runtime.runtime_for(self.device)
+        device = self.device
+        if not self.survey:
+            runtime.runtime_for(device)
 
     def pairs_that_must_not_overlap(self) -> list[tuple[int, int, int, int, bool]]:
         """(output, other, below, above, may coincide): they overlap if below < output - other < above."""

@@ -9,7 +9,7 @@ from torch import Tensor, is_grad_enabled
 from torch._C import _increment_version
 
 from ..base.settings import get_pdl, state
-from . import plans, runtime
+from . import planner, runtime, survey
 from .arguments import Arguments, extent, require_memory, require_storage
 from .launch import BoundLaunch, Launch
 
@@ -107,7 +107,10 @@ class Dispatcher:
 
         Every eager call comes this way, so it is one function that reads each tensor once.
         """
-        facts: list[Any] = [state.num_sms, *plans.forced_plans]
+        if survey.current.get():
+            self._check_and_plan(call, tensors, options, sizes)
+            return True
+        facts: list[Any] = [state.num_sms, *planner.forced_plans]
         addresses, shape = [], None
         records = only_usual and is_grad_enabled()
         try:

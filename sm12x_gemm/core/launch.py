@@ -3,16 +3,16 @@
 import struct
 import sys
 from array import array
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..base.environment import environment
-from ..base.gpus import Gpu
 from ..base.integers import align
 from ..base.settings import state
 from ..jit.driver import TensorMapShape
-from . import manifest, selection
+from . import manifest, planner, selection, warm_up
+from .arguments import Arguments
 from .parameters import POINTER, TENSOR_MAP
 from .plan import Plan
 from .problem import Problem
@@ -40,29 +40,26 @@ class Launch:
     fields: Mapping[str, Any]
 
 
-# A server adds a function that tells which other problems follow when one is met. Then the first call of a problem
-# loads the kernels of all these, for every M, so that none is compiled while requests wait.
-foreseers: list[Callable[[Problem, Gpu], Iterable[Problem]]] = []
+def announce(problem: Problem, arguments: Arguments) -> None:
+    """Tells of a problem that this call has at some number of rows, so that manifests and warm-ups cover it."""
+    if arguments.survey:
+        arguments.survey.problems[problem.for_any_m()] = None
+    elif state.compile_only:
+        warm_up.load(problem, arguments.runtime)
+    else:
+        manifest.record(problem)
+        warm_up.load_predicted(problem, arguments.runtime)
 
 
-def _warm_up(problem: Problem, runtime: Runtime) -> Plan:
-    """Loads the kernels for every M, which a client is about to ask for in turn, and returns one of their plans."""
-    if (shape := problem.for_any_m()) not in runtime.warm:
-        runtime.load_all(selection.for_every_m(problem, runtime))
-        runtime.warm[shape] = selection.planned(shape, runtime)
-    return runtime.warm[shape]
-
-
-def choose(problem: Problem, runtime: Runtime) -> Any:
-    """The plan that runs `problem`: a forced one, else a tuned one, else the default."""
-    manifest.record(problem)
-    plan = selection.requested(problem, runtime)
-    if state.compile_only and not plan:
-        return _warm_up(problem, runtime)
-    if foreseers and not plan and not environment().no_compile:
-        for each in (problem, *(later for foresee in foreseers for later in foresee(problem, runtime.gpu))):
-            _warm_up(each, runtime)
-    plan = plan or selection.best(problem, runtime)
+def choose(problem: Problem, arguments: Arguments) -> Any:
+    """Announces `problem`, and returns the plan that runs it: a forced one, else a tuned one, else the default."""
+    announce(problem, arguments)
+    if arguments.survey:
+        return planner.plan(problem, arguments.gpu)
+    runtime = arguments.runtime
+    if state.compile_only:
+        return warm_up.load(problem, runtime)
+    plan = selection.requested(problem, runtime) or selection.best(problem, runtime)
     if environment().log:
         print(f"sm12x_gemm: {problem} runs as {plan}", file=sys.stderr)
     return plan

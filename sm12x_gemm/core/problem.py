@@ -8,7 +8,7 @@ Self = TypeVar("Self", bound="Problem")
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """Each operation subclasses this, and registers the subclass's planner with `plans`.
+    """Each operation subclasses this, and registers the subclass's planner with `planner`.
 
     The fields are stored in manifests and tuning files. So none may be renamed, and a new one needs a default under
     which the problem means what it meant without it.

@@ -1,6 +1,6 @@
 """The plans that `sm12x-gemm tune` found faster than the planner's, and the file that holds them.
 
-The file only ever selects among `plans.possible`: nothing in it reaches a kernel's source.
+The file only ever selects among `planner.possible`: nothing in it reaches a kernel's source.
 """
 
 import json
@@ -14,7 +14,7 @@ from typing import Any
 from ..base.environment import environment
 from ..base.gpus import Gpu
 from ..jit.cache import locked, write_atomically
-from . import build, plans, stored
+from . import build, planner, stored
 from .plan import Plan
 from .problem import Problem
 
@@ -127,7 +127,7 @@ def _choices(problem: Problem, gpu: Gpu) -> list[Choice]:
 def _plan_stored_as(text: str, problem: Problem, gpu: Gpu) -> Plan | None:
     fields = json.loads(text)
     kernel = fields.pop("kernel", None)
-    offered = plans.possible(problem, gpu)
+    offered = planner.possible(problem, gpu)
     return next((plan for plan in offered if stored.is_stored_as(plan, fields) and plan.kernel == kernel), None)
 
 

@@ -15,7 +15,7 @@ from sm12x_gemm.base.formats import NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS, gpu_named
 from sm12x_gemm.bench import Benchmark, benchmark, calibrator, fitting, gemm, roofline, timing, trials, tuner
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, calibration, clusters, manifest, plans, runtime, selection, tuning
+from sm12x_gemm.core import build, calibration, clusters, manifest, planner, runtime, selection, tuning
 from sm12x_gemm.core.calibration import Calibration
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.costs import cost
@@ -70,8 +70,8 @@ def timings_of(gpu, noise=0.0, disturbed=0.0):
 def worst_loss(gpu):
     """Against the best that tuning could find on the true card, on the benchmark's decode shapes."""
     problems = [GemmProblem(m, n, k) for m in (1, 16) for n, k in gemm.WEIGHT_SHAPES]
-    best = [min(cost(plan, problem, TRUE) for plan in plans.candidates(problem, TRUE)) for problem in problems]
-    return max(cost(plans.plan(each, gpu), each, TRUE) / least for each, least in zip(problems, best, strict=True))
+    best = [min(cost(plan, problem, TRUE) for plan in planner.candidates(problem, TRUE)) for problem in problems]
+    return max(cost(planner.plan(each, gpu), each, TRUE) / least for each, least in zip(problems, best, strict=True))
 
 
 def test_the_fit_finds_known_constants_through_noise_and_disturbances():
@@ -90,7 +90,7 @@ def test_a_card_that_is_as_its_row_says_keeps_its_constants():
 @pytest.mark.parametrize("times", [[], [0.0], [float("nan")]])
 def test_times_that_cannot_be_are_refused(times):
     with pytest.raises(ValueError, match="positive and finite"):
-        fitting.fit(ROW, [fitting.Timing(PROBLEM, plans.plan(PROBLEM, ROW), each) for each in times])
+        fitting.fit(ROW, [fitting.Timing(PROBLEM, planner.plan(PROBLEM, ROW), each) for each in times])
 
 
 @pytest.mark.parametrize("name", ["rtx-pro-6000", "gb10", "h100"])
@@ -117,7 +117,7 @@ def test_a_trial_launches_the_plan_that_its_time_is_put_down_to(simulated, monke
     monkeypatch.setattr(timing, "race", lambda graphs, rounds: [7.0] * len(graphs))
     problem, held = replace(problem, n=64, k=512), runtime.runtime_for(simulated)
     before = held.gpu
-    plan = next(each for each in plans.candidates(problem, before) if each != plans.plan(problem, before))
+    plan = next(each for each in planner.candidates(problem, before) if each != planner.plan(problem, before))
     assert calibrator._time(simulated, CALIBRATED, problem, [plan]) == ([fitting.Timing(problem, plan, 7.0)], {})
     assert set(launches) == {plan}
     assert held.gpu == before
@@ -136,7 +136,7 @@ def calibrate(file, start, setenv, monkeypatch):
     monkeypatch.setattr(roofline, "measure_read_gb_s", lambda device: TRUE.read_gb_s)
     monkeypatch.setattr(Benchmark, "graph_length", 1)
     monkeypatch.setattr(Benchmark, "check", lambda *_, **__: None)
-    monkeypatch.setattr(Benchmark, "graph", lambda case, pdl: cost(plans.forced_plans[-1], case.problem, TRUE))
+    monkeypatch.setattr(Benchmark, "graph", lambda case, pdl: cost(planner.forced_plans[-1], case.problem, TRUE))
     monkeypatch.setattr(timing, "race", lambda graphs, rounds=7: graphs)
     setenv(EMULATE=ROW.name)
 
@@ -173,7 +173,7 @@ def test_plans_that_turn_out_slower_are_not_stored(calibrate, file, monkeypatch,
 
 def test_a_wrong_result_is_named_and_nothing_is_stored(calibrate, file, monkeypatch, capsys):
     def check(case, pdl):
-        if plans.forced_plans[-1].split > 1:
+        if planner.forced_plans[-1].split > 1:
             raise testing.Mismatch("element [0, 3] is wrong")
 
     monkeypatch.setattr(Benchmark, "check", check)
@@ -202,9 +202,9 @@ def test_a_file_that_cannot_be_used_fails_before_the_work(calibrate, tmp_path, m
 def test_what_is_tuned_under_emulation_serves_that_emulation_alone(calibrate, start, setenv, tmp_path, monkeypatch):
     setenv(RECORD=tmp_path / "run")
     manifest.record(problem := GemmProblem(8, 64, 256))
-    fast = plans.candidates(problem, ROW)[1]
+    fast = planner.candidates(problem, ROW)[1]
     monkeypatch.setattr(tuner, "microseconds", lambda case, rivals, *_: [5 if p == fast else 10 for p in rivals])
-    monkeypatch.setattr(plans, "candidates", lambda *_: (fast,))
+    monkeypatch.setattr(planner, "candidates", lambda *_: (fast,))
     held = start(GPUS["h100"])
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0
     assert [choice.gpu for choice in tuning.read(tuning.path())] == ["sm_120:132 on h100"]
@@ -217,8 +217,8 @@ def test_what_is_tuned_under_emulation_serves_that_emulation_alone(calibrate, st
 
 def test_calls_plan_by_it_only_on_the_device_that_was_timed(file, start):
     calibration.update(file, ENTRY)
-    assert selection.best(PROBLEM, start(PRO)) == plans.plan(PROBLEM, CALIBRATED) != plans.plan(PROBLEM, PRO)
-    assert selection.best(PROBLEM, start(PRO, "its Max-Q edition")) == plans.plan(PROBLEM, PRO)
+    assert selection.best(PROBLEM, start(PRO)) == planner.plan(PROBLEM, CALIBRATED) != planner.plan(PROBLEM, PRO)
+    assert selection.best(PROBLEM, start(PRO, "its Max-Q edition")) == planner.plan(PROBLEM, PRO)
 
 
 @pytest.mark.parametrize(
@@ -232,7 +232,7 @@ def test_calls_plan_by_it_only_on_the_device_that_was_timed(file, start):
 )
 def test_batch_invariant_plans_ignore_it(problem):
     def planned(problem, gpu):
-        return plans.all_plans(problem, gpu), [plans.plan(replace(problem, m=m), gpu) for m in range(1, 2000, 37)]
+        return planner.all_plans(problem, gpu), [planner.plan(replace(problem, m=m), gpu) for m in range(1, 2000, 37)]
 
     starved = replace(CALIBRATED, read_gb_s=100)
     assert planned(problem, starved) != planned(problem, PRO)
@@ -241,19 +241,19 @@ def test_batch_invariant_plans_ignore_it(problem):
 
 def test_a_calibrated_weight_has_up_to_ten_kernels():
     confirmed = Calibration.of(PRO, "a card").applied_to(PRO)
-    assert [len(plans.all_plans(PROBLEM, gpu)) for gpu in (PRO, confirmed)] == [8, 10]
+    assert [len(planner.all_plans(PROBLEM, gpu)) for gpu in (PRO, confirmed)] == [8, 10]
 
 
 def test_without_compiling_a_plan_that_is_not_cached_gives_way_to_the_default(file, start, setenv, monkeypatch):
     calibration.update(file, ENTRY)
     setenv(NO_COMPILE=1)
     held = start(PRO)
-    cache = {plan.source(held.target) for plan in plans.all_plans(PROBLEM, PRO)}
+    cache = {plan.source(held.target) for plan in planner.all_plans(PROBLEM, PRO)}
     monkeypatch.setattr(build, "cached", lambda source: b"code" if source in cache else None)
-    assert selection.best(PROBLEM, held) == plans.plan(PROBLEM, PRO)
-    assert set(selection.for_every_m(PROBLEM, held)) == set(plans.all_plans(PROBLEM, PRO))
-    cache.add(plans.plan(PROBLEM, CALIBRATED).source(held.target))
-    assert selection.best(PROBLEM, held) == plans.plan(PROBLEM, CALIBRATED)
+    assert selection.best(PROBLEM, held) == planner.plan(PROBLEM, PRO)
+    assert set(selection.for_every_m(PROBLEM, held)) == set(planner.all_plans(PROBLEM, PRO))
+    cache.add(planner.plan(PROBLEM, CALIBRATED).source(held.target))
+    assert selection.best(PROBLEM, held) == planner.plan(PROBLEM, CALIBRATED)
 
 
 @pytest.fixture
@@ -272,7 +272,7 @@ def prewarm(file, setenv, tmp_path, monkeypatch):
 
 
 def sources_of(*gpus):
-    return {plan.source(Target.of(gpu.arch)) for gpu in gpus for plan in plans.all_plans(PROBLEM, gpu)}
+    return {plan.source(Target.of(gpu.arch)) for gpu in gpus for plan in planner.all_plans(PROBLEM, gpu)}
 
 
 def test_prewarm_builds_the_calibrated_plans_the_defaults_and_the_cluster_probe(file, prewarm):
@@ -286,7 +286,7 @@ def test_arch_and_sms_still_serve_a_card_that_has_a_row(file, prewarm, start):
     assert card == GPUS["rtx-pro-4000-sff"]
     assert not sources_of(card) <= prewarm("rtx-5070-ti")
     assert sources_of(card) <= prewarm("sm_120:70")
-    plan = plans.candidates(PROBLEM, card)[1]
+    plan = planner.candidates(PROBLEM, card)[1]
     tuning.write(tuning.path(), [tuning.Choice("sm_120:70", PROBLEM, 9, tuning.plan_to_json(plan))])
     assert tuning.tuned(PROBLEM, card) == plan
 

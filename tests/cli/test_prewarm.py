@@ -13,7 +13,7 @@ from sm12x_gemm import testing
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, manifest, plans, probe
+from sm12x_gemm.core import build, manifest, planner, probe
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem, ScheduleProblem
@@ -206,7 +206,7 @@ def test_with_no_gpu_one_must_be_named(monkeypatch, capsys):
 
 
 def sources_for(problems, gpu, target=None):
-    return {plan.source(target or Target.of(gpu.arch)) for plan in {plans.plan(problem, gpu) for problem in problems}}
+    return {plan.source(target or Target.of(gpu.arch)) for plan in {planner.plan(problem, gpu) for problem in problems}}
 
 
 def test_a_shape_is_covered_at_every_m_by_eight_kernels_a_layout(built):
@@ -215,7 +215,7 @@ def test_a_shape_is_covered_at_every_m_by_eight_kernels_a_layout(built):
     for sfa in (F32_ROWS, PACKED):
         for sfb in (F32_BLOCKS, PACKED):
             assert sources_for([GemmProblem(m, 2112, 7168, sfa, sfb) for m in rows], gpu) <= sources
-            assert len(plans.all_plans(GemmProblem(1, 2112, 7168, sfa, sfb), gpu)) <= 8
+            assert len(planner.all_plans(GemmProblem(1, 2112, 7168, sfa, sfb), gpu)) <= 8
     assert probe.source("sm_120a") in sources
 
 

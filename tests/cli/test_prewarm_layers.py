@@ -12,7 +12,7 @@ from sm12x_gemm import nn, testing
 from sm12x_gemm.base.formats import FLOAT32_BLOCKS, ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import launch, manifest, plans, runtime, stored
+from sm12x_gemm.core import launch, manifest, planner, runtime, stored
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.ops.quantise.problem import QuantiseProblem
@@ -192,7 +192,7 @@ def test_a_manifest_of_one_size_has_the_kernels_of_all(prewarmed, sent, monkeypa
 
     lines = [json.dumps({"version": 1, "problem": stored.problem_to_json(each)}) for each in sent(run, recorded_at)]
     (tmp_path / "run").write_text("\n".join(lines))
-    built = {plan for each in prewarmed("--manifest", tmp_path / "run") for plan in plans.all_plans(each, GPU)}
+    built = {plan for each in prewarmed("--manifest", tmp_path / "run") for plan in planner.all_plans(each, GPU)}
     used = set()
     monkeypatch.setattr(runtime.Runtime, "launcher", lambda _, plan, *__: used.add(plan) or (lambda *_: None))
     for m in (*SIZES, 4, 64, 5000):

@@ -18,7 +18,7 @@ from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.bench import benchmark, checkup, isolation, markdown, roofline, timing, trials
 from sm12x_gemm.bench.isolation import Failure, Worker
 from sm12x_gemm.cli import report
-from sm12x_gemm.core import build, plans, runtime
+from sm12x_gemm.core import build, planner, runtime
 from sm12x_gemm.jit.driver import DriverError
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.testing import selftest
@@ -74,7 +74,7 @@ def run_report(simulated, monkeypatch, tmp_path):
         return status, (tmp_path / "report.md").read_text()
 
     monkeypatch.setattr(selftest, "samples", lambda sizes: SAMPLES)
-    monkeypatch.setattr(trials, "trials", lambda gpu: {p: [plans.plan(p, GPU)] for p in (BROKEN, SOUND)})
+    monkeypatch.setattr(trials, "trials", lambda gpu: {p: [planner.plan(p, GPU)] for p in (BROKEN, SOUND)})
     monkeypatch.setattr(trials, "UNSEEN", (replace(SOUND, m=2),))
     cases = [("decode", bench.Dense(p.m, p.n, p.k)) for p in (BROKEN, SOUND)]
     monkeypatch.setattr(checkup, "cases", lambda device: cases)
@@ -92,7 +92,7 @@ def test_each_part_goes_on_after_a_kernel_faults_and_names_it(run_report, tmp_pa
     ]
     for each in failures:
         assert "CUDA_ERROR_ILLEGAL_ADDRESS on HOST, see PATH" in each
-        assert f"The kernel that was running: {plans.plan(BROKEN, GPU)}" in each
+        assert f"The kernel that was running: {planner.plan(BROKEN, GPU)}" in each
     for fact in ("simulated rtx-pro-6000", "up to 8 blocks", "Checks passed: 1.", "1 x 128 x 256: 5.00 stream_gemm"):
         assert fact in text
     assert "1234" in text.partition("## Calibration")[2].partition("## Benchmark")[0]
@@ -120,7 +120,7 @@ def warn_and_add(x, y):
 
 def test_a_kernel_that_hangs_is_named_and_the_next_step_runs(monkeypatch):
     monkeypatch.setattr(isolation, "KERNEL_SECONDS", 0.3)
-    worker, plan = worker_on("hang"), repr(plans.plan(BROKEN, GPU))
+    worker, plan = worker_on("hang"), repr(planner.plan(BROKEN, GPU))
     assert worker.run(selftest.check, "first", CPU) == Failure("it did not end within 0.3 s", plan, [plan])
     assert (worker.run(warn_and_add, 1, 2), worker.warnings) == (3, ["take care"])
     assert worker.run(int, "x").error.startswith("ValueError")

@@ -12,7 +12,7 @@ import pytest
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import manifest, plans, stored, tuning
+from sm12x_gemm.core import manifest, planner, stored, tuning
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem
@@ -52,7 +52,7 @@ def test_any_value_of_a_field_has_a_kernel_or_gets_its_line_number(tmp_path, sou
                 except ValueError as error:
                     assert "run, line 2: " in str(error)
                 else:
-                    assert plans.plan(problem, GPUS["gb10"]).source(Target.of("sm_121a")).text
+                    assert planner.plan(problem, GPUS["gb10"]).source(Target.of("sm_121a")).text
 
 
 def test_too_many_problems_are_refused_at_once(tmp_path, capsys):

@@ -8,7 +8,7 @@ from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.bench import Benchmark, tuner
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, manifest, plans, runtime, tuning
+from sm12x_gemm.core import build, manifest, planner, runtime, tuning
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 
@@ -25,7 +25,7 @@ def file(tmp_path, setenv):
 
 
 def rival(problem, gpu):
-    return next(plan for plan in plans.candidates(problem, gpu) if plan not in plans.all_plans(problem, gpu))
+    return next(plan for plan in planner.candidates(problem, gpu) if plan not in planner.all_plans(problem, gpu))
 
 
 def store(file, problem=PROBLEM, gpu=GPU, from_m=9, **changes):
@@ -116,7 +116,7 @@ def race(monkeypatch, simulated):
 
     def tune(times, wrong_at=()):
         def check(case, **_):
-            if plans.forced_plans == [fast] and case.problem.m in wrong_at:
+            if planner.forced_plans == [fast] and case.problem.m in wrong_at:
                 raise testing.Mismatch("wrong")
 
         def clock(case, rivals, rounds=7):
@@ -146,8 +146,8 @@ def test_later_calls_run_what_tune_stored(simulated, file, setenv, tmp_path, mon
     manifest.record(problem := replace(PROBLEM, m=8))
     gpu = runtime.runtime_for(simulated).gpu
     store(file, gpu=GPUS["h20"])
-    default, fast = plans.plan(problem, gpu), rival(problem, gpu)
-    monkeypatch.setattr(plans, "candidates", lambda *_: (default, fast))
+    default, fast = planner.plan(problem, gpu), rival(problem, gpu)
+    monkeypatch.setattr(planner, "candidates", lambda *_: (default, fast))
     monkeypatch.setattr(tuner, "microseconds", lambda case, rivals, *_: [5 if p == fast else 10 for p in rivals])
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0

@@ -8,7 +8,7 @@ from layer_calls import EXPERT_FORMS, FEW, FORMS, checked, experts
 from sm12x_gemm import testing
 from sm12x_gemm.bench import tuner
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, launch, manifest, plans, runtime, tuning
+from sm12x_gemm.core import build, launch, manifest, planner, runtime, tuning
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 
 
@@ -61,14 +61,14 @@ def test_the_kernel_that_quantises_is_tuned_only_for_the_rows_that_it_serves():
 )
 def test_later_calls_run_what_tune_stored(simulated, file, monkeypatch, launches, make):
     def two_candidates(problem, gpu):
-        default = plans.plan(problem, gpu)
-        rival = next(plan for plan in candidates(problem, gpu) if plan not in plans.all_plans(problem, gpu))
+        default = planner.plan(problem, gpu)
+        rival = next(plan for plan in candidates(problem, gpu) if plan not in planner.all_plans(problem, gpu))
         fast.add(rival)
         return default, rival
 
-    case, candidates, fast = make(simulated), plans.candidates, set()
+    case, candidates, fast = make(simulated), planner.candidates, set()
     checked(case)
-    monkeypatch.setattr(plans, "candidates", two_candidates)
+    monkeypatch.setattr(planner, "candidates", two_candidates)
     monkeypatch.setattr(tuner, "microseconds", lambda case, rivals, *_: [5 if p in fast else 10 for p in rivals])
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
     assert main(["tune", "--manifest", str(file.with_name("run")), "--max-m", "8"]) == 0

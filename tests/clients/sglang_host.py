@@ -16,7 +16,7 @@ from host.compiler import kernel_for
 from transformers.utils import is_torchvision_available
 
 from sm12x_gemm.clients import alias, sglang_attention, sglang_seams
-from sm12x_gemm.core import build, launch, runtime
+from sm12x_gemm.core import build, runtime, warm_up
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # SGLang compiles its routers
 is_torchvision_available()  # transformers keeps this answer, and so leaves the placeholder alone
@@ -109,7 +109,7 @@ class Engine:
         self.stack.close()
         self.stack.enter_context(mock.patch.dict(os.environ))
         self.stack.callback(srt("runtime_context").reset_context)
-        self.stack.callback(launch.foreseers.clear)
+        self.stack.callback(warm_up.predictors.clear)
         self.stack.callback(sglang_seams.live.intersection_update, set(sglang_seams.live))
         self.claim(card)
         (self.folder / "config.json").write_text(json.dumps(config))

@@ -6,7 +6,7 @@ import torch
 import sm12x_gemm
 from sm12x_gemm.base.environment import PARTS
 from sm12x_gemm.clients import parts
-from sm12x_gemm.core import build, plans, runtime
+from sm12x_gemm.core import build, planner, runtime
 from sm12x_gemm.ops.mhc.problem import MhcProblem
 from sm12x_gemm.ops.topk.problem import TopkProblem
 
@@ -38,7 +38,7 @@ def test_loading_builds_every_size_and_launches_nothing(simulated, launches, mon
     monkeypatch.setattr(here.device, "load", lambda *args: None)
     monkeypatch.setattr(build, "build_all", lambda sources: None)
     assert parts.load_kernels(lambda: sm12x_gemm.indexer_topk(torch.zeros(1, 8), torch.ones(1).int(), 4)) is None
-    assert set(here.functions) == set(plans.all_plans(TopkProblem(), here.gpu))
+    assert set(here.functions) == set(planner.all_plans(TopkProblem(), here.gpu))
     assert not launches
     assert not sm12x_gemm.get_compile_mode()
 

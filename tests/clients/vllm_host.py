@@ -14,7 +14,7 @@ from sm12x_gemm import reference
 from sm12x_gemm.base import settings
 from sm12x_gemm.base.environment import environment
 from sm12x_gemm.clients import alias, vllm_hooks, vllm_model, vllm_plugin
-from sm12x_gemm.core import launch, runtime
+from sm12x_gemm.core import runtime, warm_up
 
 VERSION = stand_ins.CLIENT.name.removeprefix("vllm-")
 # The simulator has no wgmma, so there the B200's plans stand in for Hopper's. They take the same layouts.
@@ -167,7 +167,7 @@ def server(monkeypatch, tmp_path):
     os.environ.update(CUDA_HOME=str(tmp_path), VLLM_CACHE_ROOT=str(tmp_path))
     # Otherwise each test would build its layers' kernels for every M.
     os.environ["VLLM_DEEP_GEMM_WARMUP"] = "skip"
-    monkeypatch.setattr(launch, "foreseers", [])
+    monkeypatch.setattr(warm_up, "predictors", [])
     monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [logging.NullHandler()])
     monkeypatch.setattr(log := logging.getLogger("vllm.sm12x_gemm"), "handlers", [result])
     log.setLevel(logging.INFO)

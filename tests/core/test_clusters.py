@@ -8,7 +8,7 @@ from host import HostDevice
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import build, clusters, plans, runtime, selection, tuning
+from sm12x_gemm.core import build, clusters, planner, runtime, selection, tuning
 from sm12x_gemm.jit.driver import DriverError
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
@@ -57,7 +57,7 @@ def test_a_sound_card_is_probed_once_and_only_for_a_plan_with_a_cluster(start):
     assert selection.best(GemmProblem(1, 24576, 1536), held).cluster == 1
     assert not card.probed
     for problem in CLUSTERED:
-        assert (plan := selection.best(problem, held)) == plans.plan(problem, GPU)
+        assert (plan := selection.best(problem, held)) == planner.plan(problem, GPU)
         assert plan.cluster > 1
     assert card.probed == [(8, True)]
 
@@ -83,7 +83,7 @@ def test_plans_keep_within_what_the_card_can_launch(start, options, largest, rea
 
 
 def test_a_call_is_right_without_clusters_even_if_its_tuned_plan_has_one(start, setenv, simulated, launches, tmp_path):
-    choice = tuning.Choice(GPU.name, NARROW, 1, tuning.plan_to_json(plans.plan(NARROW, GPU)))
+    choice = tuning.Choice(GPU.name, NARROW, 1, tuning.plan_to_json(planner.plan(NARROW, GPU)))
     tuning.write(tmp_path / "tuning.json", [choice])
     setenv(TUNING=tmp_path / "tuning.json")
     start(Card(fault="launch"))

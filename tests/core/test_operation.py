@@ -1,12 +1,15 @@
 """What @operation gives any call, shown on one that has two launches and a scratch tensor between them."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import pytest
 import torch
 
+import sm12x_gemm
 from sm12x_gemm import reference, testing
-from sm12x_gemm.core import manifest, plans, runtime, stored
+from sm12x_gemm.base.gpus import GPUS
+from sm12x_gemm.core import manifest, planner, runtime, stored, survey
 from sm12x_gemm.core.launch import Launch, choose
 from sm12x_gemm.core.operation import operation
 from sm12x_gemm.core.parameters import I32, POINTER, Struct
@@ -15,13 +18,14 @@ from sm12x_gemm.jit import nvrtc
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.plan import SchedulePlan
 from sm12x_gemm.ops.logits.problem import ScheduleProblem
+from sm12x_gemm.ops.topk.problem import TopkProblem
 
 SAMPLES = testing.samples(testing.Sizes(n=128, k=256, few_rows=5, many_rows=40, keys=300))
 
 
 @operation("schedule_of_a_schedule", inputs=("lengths",), outputs=("out",))
 def twice(arguments):
-    plan, workers = choose(ScheduleProblem(), arguments.runtime), len(arguments.tensors["out"]) - 1
+    plan, workers = choose(ScheduleProblem(), arguments), len(arguments.tensors["out"]) - 1
     arguments.scratch("unused", (3,), torch.uint8)
     middle = arguments.scratch("middle", (4, 2), torch.int32)
     first = {"lengths": "lengths", "schedule": "middle", "requests": len(arguments.tensors["lengths"]), "workers": 3}
@@ -49,9 +53,9 @@ def test_launches_run_in_order_through_scratch_eagerly_and_compiled(device, laun
 
 def test_a_forced_plan_runs_only_the_launch_that_it_is_for(device, launches):
     problem, gpu = GemmProblem(3, 200, 672), runtime.runtime_for(device).gpu
-    rival = next(plan for plan in plans.candidates(problem, gpu) if plan != plans.plan(problem, gpu))
+    rival = next(plan for plan in planner.candidates(problem, gpu) if plan != planner.plan(problem, gpu))
     cases = [testing.dense(3, 200, 672, device), testing.dense(3, 64, 256, device), testing.prenorm(5, 8, 64, device)]
-    with plans.forced(rival):
+    with planner.forced(rival):
         for case in cases:
             case.run()
             case.check()
@@ -66,8 +70,8 @@ def test_every_kernel_that_is_possible_for_a_launch_takes_its_fields(simulated, 
     monkeypatch.setattr(manifest, "record", problems.append)
     case.run()
     gpu = runtime.runtime_for(simulated).gpu
-    for plan in {plan.kernel: plan for problem in problems for plan in plans.possible(problem, gpu)}.values():
-        with plans.forced(plan):
+    for plan in {plan.kernel: plan for problem in problems for plan in planner.possible(problem, gpu)}.values():
+        with planner.forced(plan):
             case.run()
     assert problems
 
@@ -97,3 +101,15 @@ def test_what_was_stored_before_a_field_came_stands_for_its_default():
     for other in (replace(value, new=2), replace(value, problem=GemmProblem(1, 8, 16, groups=2))):
         assert not stored.is_stored_as(other, old)
     assert not stored.is_stored_as(value, {"problem": old["problem"]})
+
+
+def test_a_survey_takes_meta_tensors_and_leaves_other_threads_alone(simulated):
+    def top_k(device):
+        return sm12x_gemm.indexer_topk(torch.ones(1, 1, device=device), torch.ones(1, device=device).int(), 2)
+
+    def survey_and_serve():
+        top_k("meta")
+        with ThreadPoolExecutor() as pool:
+            assert pool.submit(top_k, simulated).result().tolist() == [[0, -1]]
+
+    assert survey.problems_of(survey_and_serve, GPUS["gb10"]) == [TopkProblem().for_any_m()]

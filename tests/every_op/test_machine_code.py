@@ -10,7 +10,7 @@ from sass import compile_all, listings
 from sm12x_gemm import testing
 from sm12x_gemm.base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.core.probe import ProbePlan
 from sm12x_gemm.jit import nvrtc
@@ -138,7 +138,7 @@ def test_models_layers_that_are_short_of_registers():
         gemm(16, "bf16", n=256, k=4096, out_type="f32"),
         MoeProblem(1, 256, 6, mxfp4, None, whole_scales=True),
     ]
-    check([plans.plan(problem, PRO) for problem in problems], PRO)
+    check([planner.plan(problem, PRO) for problem in problems], PRO)
 
 
 def test_every_family_on_sm_121(each_family):
@@ -186,7 +186,7 @@ VARIANTS = {
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_variants(name):
-    check([plans.plan(problem, PRO) for problem in VARIANTS[name]], PRO)
+    check([planner.plan(problem, PRO) for problem in VARIANTS[name]], PRO)
 
 
 def instructions_per_mma(plan, sass):
@@ -211,7 +211,7 @@ MAIN_LOOPS = {
 @pytest.mark.parametrize("limit", MAIN_LOOPS)
 def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
     """The MMA counts as one. M is large: smaller tiles wait for memory, and not for instructions."""
-    tiles = check([plans.plan(problem, PRO) for problem in MAIN_LOOPS[limit]], PRO)
+    tiles = check([planner.plan(problem, PRO) for problem in MAIN_LOOPS[limit]], PRO)
     counts = {f"{p.folder} {p.gemm.b_type} {p.block_m}x{p.block_n}": instructions_per_mma(p, tiles[p]) for p in tiles}
     assert not {scales: count for scales, count in counts.items() if count > limit}
 
@@ -219,7 +219,7 @@ def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
 def test_hoppers_widest_tiles_do_not_spill():
     """Their sums and one product take nearly all registers, and a spill there costs a tenth of the speed."""
     problems = gemm(4096), gemm(16384, grouping="indexed", groups=8)
-    every = [plan for problem in problems for plan in plans.possible(problem, H100)]
+    every = [plan for problem in problems for plan in planner.possible(problem, H100)]
     tiles = [plan for plan in every if plan.block_m == 256 and plan.paired and plan.staged]
     assert len(tiles) == 2
     assert not any(sass.find("LDL|STL") for sass in read(tiles, H100).values())
@@ -227,7 +227,7 @@ def test_hoppers_widest_tiles_do_not_spill():
 
 def test_the_minima_of_groups_along_k_stay_apart_on_hopper():
     """NVRTC 13.0 and 13.5 drop the sign of a negated operand when they join two, and the tiles then load zeros."""
-    plan = plans.plan(gemm(4096, "packed", k=4096, grouping="k_grouped", groups=8), H100)
+    plan = planner.plan(gemm(4096, "packed", k=4096, grouping="k_grouped", groups=8), H100)
     assert not read([plan], H100)[plan].find("VIMNMX3")
 
 

@@ -12,7 +12,7 @@ import torch
 
 import sm12x_gemm
 from sm12x_gemm import testing
-from sm12x_gemm.core import manifest, plans, runtime
+from sm12x_gemm.core import manifest, planner, runtime
 from sm12x_gemm.testing import selftest
 
 SMALL = testing.Sizes(n=520, k=1056, few_rows=5, many_rows=300, keys=1500)
@@ -56,11 +56,11 @@ def main():
         runtime.forget_calls()
         with mock.patch.object(manifest, "record") as record:
             case.run()
-        for plan in [plan for call in record.call_args_list for plan in plans.possible(call.args[0], gpu)]:
+        for plan in [plan for call in record.call_args_list for plan in planner.possible(call.args[0], gpu)]:
             switches = [value for value in vars(plan).values() if isinstance(value, bool)]
             if (kind := (plan.kernel, plan.cluster > 1, plan.threads > 256, *switches)) not in kinds_run:
                 kinds_run.add(kind)
-                with plans.forced(plan):
+                with planner.forced(plan):
                     case.run()
                 case.check()
     print("all right")

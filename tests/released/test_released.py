@@ -14,7 +14,7 @@ import pytest
 from sm12x_gemm.base.environment import VARIABLES
 from sm12x_gemm.base.gpus import gpu_named
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import manifest, plans, stored, tuning
+from sm12x_gemm.core import manifest, planner, stored, tuning
 
 RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
 ERRORS = ("build:CacheMissError", "jit.nvrtc:NvrtcError", "jit.driver:DriverError")
@@ -100,7 +100,7 @@ def test_its_tuning_choices_stay_in_force(release, setenv):
 
 def test_every_plan_that_it_could_store_is_still_offered(release):
     for entry in json_lines(release / "plans.jsonl"):
-        possible = plans.possible(stored.problem_from_json(entry["problem"]), gpu_named(entry["gpu"]))
+        possible = planner.possible(stored.problem_from_json(entry["problem"]), gpu_named(entry["gpu"]))
         for kernel, table in entry["kernels"].items():
             offered = [tuning.plan_to_json(plan) for plan in possible if plan.kernel == kernel]
             rows = {json.dumps([plan[name] for name in table["fields"]]) for plan in offered}

@@ -10,9 +10,8 @@ from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
-from . import plan as planner
 from .caches import NO_CACHE, Cache, Names, checked_cache
+from .plan import MERGE_BLOCKS_PER_SM, AttentionPlan, MergePlan, splits_for
 from .problem import MAX_HEADS, MAX_ROWS, VALUE_DIM, AttentionProblem
 
 _FIRST = Names("k_cache", "indices", "topk_length")
@@ -56,16 +55,17 @@ def _launches(
         raise arguments.error(f"q has shape {tuple(q.shape)}, but must have 1 to {MAX_HEADS} heads.")
     arguments.limit("the number of rows in q", rows, MAX_ROWS)
     arguments.rows_aligned("q")
-    results, runtime = _results(arguments, queries, unit), arguments.runtime
+    results = _results(arguments, queries, unit)
+    arguments.check_device()
     if not rows:
         return []
 
     width, alignment = sum(cache.width for cache in caches), min(cache.alignment for cache in caches)
     invariant = invariant or environment().batch_invariant
     problem = AttentionProblem(rows, heads, caches[0].layout, dim, width, alignment, invariant)
-    plan: planner.AttentionPlan = choose(problem, runtime)
-    splits, head_blocks = planner.splits_for(problem, plan, runtime.gpu), ceil_div(heads, plan.heads)
-    units, sms = rows * splits * head_blocks, usable_sms(arguments.device)
+    plan: AttentionPlan = choose(problem, arguments)
+    splits, head_blocks = splits_for(problem, plan, arguments.gpu), ceil_div(heads, plan.heads)
+    units, sms = rows * splits * head_blocks, arguments.sms
     scratch = {name: name if splits > 1 else None for name in ("split_softmax", "split_sums")}
     fields = {
         "first": caches[0].fields,
@@ -81,19 +81,19 @@ def _launches(
     }
 
     def grid(blocks: int) -> int:
-        return min(blocks, sms) if sms < runtime.sms else blocks
+        return min(blocks, sms) if arguments.is_capped else blocks
 
     if splits == 1:
         return [Launch(plan, grid(units), fields)]
     arguments.scratch("split_softmax", (rows, heads, splits, 4), torch.float32)
     arguments.scratch("split_sums", (rows, heads, splits, VALUE_DIM), torch.float32)
-    merge = planner.MergePlan()
+    merge = MergePlan()
     ways = 1 << (ceil_div(splits, merge.splits_per_lane) - 1).bit_length()
     lanes = rows * heads * ways * VALUE_DIM // 4
     merge_fields = {"results": results, **scratch, "lanes": lanes, "splits": splits, "ways": ways}
     return [
         Launch(plan, grid(units), fields),
-        Launch(merge, grid(min(lanes // merge.threads, planner.MERGE_BLOCKS_PER_SM * sms)), merge_fields),
+        Launch(merge, grid(min(lanes // merge.threads, MERGE_BLOCKS_PER_SM * sms)), merge_fields),
     ]
 
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.parameters import F32, I32, I64, POINTER, U32, Struct
 from ...core.plan import Plan
 from .problem import VALUE_DIM, AttentionProblem, Layout
@@ -112,7 +112,7 @@ def _plans_by_size(problem: AttentionProblem, gpu: Gpu) -> tuple[AttentionPlan, 
     return small, halved if problem.heads <= 32 and halved.blocks_per_sm > 1 else large, large
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: AttentionProblem, gpu: Gpu) -> AttentionPlan:
     small, middling, large = _plans_by_size(problem, gpu)
     if problem.invariant or problem.m * ceil_div(problem.heads, large.heads) > gpu.sms:
@@ -121,14 +121,14 @@ def _default_plan(problem: AttentionProblem, gpu: Gpu) -> AttentionPlan:
     return small if tiles <= 2 * gpu.sms else middling
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: AttentionProblem, gpu: Gpu) -> tuple[Plan, ...]:
     if problem.invariant:
         return (_default_plan(problem, gpu),)
     return *dict.fromkeys(_plans_by_size(problem, gpu)), MergePlan()
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: AttentionProblem, gpu: Gpu) -> tuple[AttentionPlan, ...]:
     """The plans that serve any number of heads by default, since each can serve every number."""
     if problem.invariant:

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import lru_cache
 
 from ...base.gpus import Gpu
-from ...core import plans
+from ...core import planner
 from .costs import cost
 from .plan import expected_work, is_contiguous
 from .problem import GemmProblem
@@ -52,7 +52,7 @@ def allowed_plans(shape: GemmProblem, gpu: Gpu, stream: bool) -> list[GemmPlan]:
 def rank(plan: GemmPlan, problem: GemmProblem, gpu: Gpu) -> float:
     """The lowest wins. Clusters are reported to be slow on SM12x, so there one must gain more than timings vary by."""
     time = cost(plan, problem, gpu)
-    return time / plans.WORTHWHILE if plan.cluster > 1 and gpu.is_sm12x else time
+    return time / planner.WORTHWHILE if plan.cluster > 1 and gpu.is_sm12x else time
 
 
 def _choose_covering_plans(costs: list[list[float]], most: int) -> list[int]:
@@ -92,21 +92,21 @@ def plans_for_shape(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPla
     return tuple(dict.fromkeys(min(every, key=lambda plan: rank(plan, problem, gpu)) for problem in typical))
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: GemmProblem, gpu: Gpu) -> GemmPlan:
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     choices = plans_for_shape(problem.for_any_m(), gpu, streams(problem, gpu))
     return min(choices, key=lambda plan: rank(plan, problem, gpu))
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     kinds = [True] if only_streams(problem) else [True, False] if can_stream(problem) else [False]
     return tuple(plan for stream in kinds for plan in plans_for_shape(problem.for_any_m(), gpu, stream))
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     shape = problem.for_any_m()
     # Tuning files of version 0.1.0 may hold plans of the other core for a transposed B.
@@ -114,7 +114,7 @@ def _possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False), *released)
 
 
-@plans.candidates.register
+@planner.candidates.register
 def _candidates(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     """The default, and the likeliest rivals from each kernel."""
     found = [_default_plan(problem, gpu)]

@@ -6,13 +6,12 @@ from typing import ClassVar
 import torch
 
 from ...base.gpus import Gpu
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments
 from ...core.launch import Launch, choose
 from ...core.parameters import I32, POINTER, TENSOR_MAP, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
-from ...core.runtime import usable_sms
 
 MAPS, MAP_BYTES = "group maps", 128
 
@@ -45,7 +44,7 @@ class GroupMapsPlan(Plan):
         return 2 * MAP_BYTES
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: GroupMapsProblem, gpu: Gpu) -> GroupMapsPlan:
     return GroupMapsPlan()
 
@@ -56,4 +55,4 @@ def group_maps_launch(arguments: Arguments, gemm: Launch, k_blocks: int) -> Laun
     arguments.scratch(MAPS, (groups, 2, MAP_BYTES), torch.uint8)
     fields = {"a": gemm.fields["a"], "b": gemm.fields["b"], "a_values": "a", "b_values": "b", "depths": "ks_tensor"}
     fields |= {"maps": MAPS, "groups": groups, "m": m, "n": n, "k_blocks": k_blocks}
-    return Launch(choose(GroupMapsProblem(), arguments.runtime), min(groups, usable_sms(arguments.device)), fields)
+    return Launch(choose(GroupMapsProblem(), arguments), min(groups, arguments.sms), fields)

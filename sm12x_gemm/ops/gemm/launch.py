@@ -12,7 +12,7 @@ from ...base.encoding import FP4, FP8
 from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, NVFP4_SCALES, SCALE_TYPES, ScaleFormat
 from ...core.arguments import Arguments
-from ...core.launch import Launch, choose
+from ...core.launch import Launch, announce
 from ...core.operation import operation
 from . import nvfp4, recipes
 from .checks import check_outputs, check_scale_strides, value_type, view
@@ -136,7 +136,7 @@ def _launches(
     if form == "bf16" and k and is_mn_major(a) and not problem.has_padding:
         # Whether A can stay as it is changes with M, and a manifest must cover every M.
         for each in (problem, transposed := replace(problem, a_transposed=True), TransposeProblem(16)):
-            choose(each, arguments.runtime)
+            announce(each, arguments)
         problem = transposed if loads_transposed(a) else problem
     if not problem.a_transposed:
         operands = operands._replace(a=k_major(arguments, "a", a, launches))

@@ -9,7 +9,6 @@ from ...base.formats import float_code
 from ...base.integers import align
 from ...core.arguments import Arguments, byte_strides, map_strides
 from ...core.launch import Launch, Mapped, choose
-from ...core.runtime import usable_sms
 from ...jit.driver import TensorMapShape
 from .plan import GemmPlan, a_block_bytes, b_block_bytes
 from .problem import GemmProblem
@@ -60,9 +59,9 @@ def gemm_launch(
     arguments: Arguments, problem: GemmProblem, operands: Operands, k_count: int = 0, k_words: int = 0
 ) -> Launch:
     """gemm.cuh describes the last two, which only the groupings along K have."""
-    runtime, sms, c = arguments.runtime, usable_sms(arguments.device), operands.c[1]
-    plan: GemmPlan = choose(problem, runtime)
-    geometry = plan.geometry(problem, runtime.gpu, sms, sms < runtime.sms)
+    sms, c = arguments.sms, operands.c[1]
+    plan: GemmPlan = choose(problem, arguments)
+    geometry = plan.geometry(problem, arguments.gpu, sms, arguments.is_capped)
     fields: dict[str, Any] = {
         "layout": operands.layout,
         "group_maps": operands.group_maps,

@@ -4,18 +4,18 @@ from dataclasses import replace
 
 from ...base.environment import PREFIX, environment
 from ...base.gpus import Gpu
-from ...core import plans
+from ...core import planner
 from .choice import GemmPlan, allowed_plans, can_stream, only_streams, rank, streams
 from .problem import GemmProblem
 
 
-@plans.overridden.register
+@planner.overridden.register
 def _overridden(problem: GemmProblem, gpu: Gpu) -> GemmPlan | None:
     """The best plan that has all that the variables ask for, or None if they ask for nothing."""
     wanted = environment()
     if not wanted.forces_gemm_plans or only_streams(problem):
         return None
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     stream = streams(problem, gpu) if wanted.kernel is None else wanted.kernel == "stream"
     kernel = "stream" if stream else "tile"
 

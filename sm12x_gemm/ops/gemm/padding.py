@@ -5,13 +5,12 @@ from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.parameters import BOOL, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
-from ...core.runtime import usable_sms
 
 WARPS = 32  # each takes a row at a time
 
@@ -43,7 +42,7 @@ class PaddingPlan(Plan):
         return 32 * WARPS
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: PaddingProblem, gpu: Gpu) -> PaddingPlan:
     return PaddingPlan()
 
@@ -63,5 +62,5 @@ def zero_padding(arguments: Arguments, groups: int, alignment: int, prefix_sums:
         "prefix_sums": prefix_sums,
         "aligned": not any(x % 16 for x in (d.data_ptr(), row_stride, row_bytes)),
     }
-    grid = min(ceil_div(len(d), WARPS), usable_sms(arguments.device))
-    return Launch(choose(PaddingProblem(), arguments.runtime), grid, fields)
+    grid = min(ceil_div(len(d), WARPS), arguments.sms)
+    return Launch(choose(PaddingProblem(), arguments), grid, fields)

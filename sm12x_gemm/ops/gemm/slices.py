@@ -9,14 +9,13 @@ from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, FloatType
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
-from ...core.runtime import usable_sms
 from .checks import check_outputs
 from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .problem import K_MULTIPLES, MAX_K, GemmProblem
@@ -52,7 +51,7 @@ class AddPartsPlan(Plan):
         return 512
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: AddPartsProblem, gpu: Gpu) -> AddPartsPlan:
     return AddPartsPlan(problem)
 
@@ -74,7 +73,7 @@ def sum_of_products(arguments: Arguments) -> list[Launch]:
         return []
 
     # The number of parts follows M, and decides the order of summing.
-    invariant, sms = environment().batch_invariant, usable_sms(arguments.device)
+    invariant, sms = environment().batch_invariant, arguments.sms
     shared_by = sms // (ceil_div(m, TILE_SIDE) * ceil_div(n, TILE_SIDE))
     count = 1 if invariant or not k else max(1, min(slices, shared_by))
     operands = Operands(("a", a), ("b", b), ("d", d), ("c", c))
@@ -102,7 +101,7 @@ def sum_of_products(arguments: Arguments) -> list[Launch]:
     launches.append(gemm_launch(arguments, problem, operands, slices))
     if count == 1:
         return launches
-    plan: AddPartsPlan = choose(AddPartsProblem(FLOAT_TYPES[d.dtype]), arguments.runtime)
+    plan: AddPartsPlan = choose(AddPartsProblem(FLOAT_TYPES[d.dtype]), arguments)
     fields = {"parts": "parts", "c": None if c is None else "c", "d": "d", "count": count, "m": m, "n": n}
     fields |= {"c_stride": 0 if c is None else byte_strides(c)[1], "d_stride": byte_strides(d)[1]}
     return [*launches, Launch(plan, min(ceil_div(m * n, plan.threads), 4 * sms), fields)]

@@ -9,13 +9,12 @@ from ...base.axes import is_mn_major, matrix_size
 from ...base.blocks import FP4_STORAGE
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
-from ...core.runtime import usable_sms
 
 BLOCKS_PER_SM = 8
 
@@ -55,18 +54,18 @@ class TransposePlan(Plan):
         return self.tile_side * 33 * 4
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: TransposeProblem, gpu: Gpu) -> TransposePlan:
     return TransposePlan(problem)
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """Whether the rows are aligned may change with M."""
     return tuple(TransposePlan(TransposeProblem(problem.bits, aligned)) for aligned in (True, False))
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return (TransposePlan(problem),)
 
@@ -95,9 +94,9 @@ def k_major(arguments: Arguments, name: str, values: Tensor, launches: list[Laun
     bits: Literal[4, 8, 16] = 4 if values.dtype in FP4_STORAGE else 8 if values.element_size() == 1 else 16
     copy = arguments.scratch(target := f"transposed {name}", (groups, mn, k // 2 if bits == 4 else k), values.dtype)
     aligned = not any(x % 4 for x in (values.data_ptr(), group_stride, row_stride, mn * bits // 8))
-    plan: TransposePlan = choose(TransposeProblem(bits, aligned), arguments.runtime)
+    plan: TransposePlan = choose(TransposeProblem(bits, aligned), arguments)
     tiles = groups * ceil_div(mn, plan.tile_side) * ceil_div(k, plan.tile_side)
     fields = {"source": name, "target": target, "group_stride": group_stride, "row_stride": row_stride}
-    grid = min(tiles, BLOCKS_PER_SM * usable_sms(arguments.device))
+    grid = min(tiles, BLOCKS_PER_SM * arguments.sms)
     launches.append(Launch(plan, grid, fields | {"groups": groups, "mn": mn, "k": k}))
     return target, copy

@@ -7,7 +7,7 @@ from itertools import product
 from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.plan import Plan
 from .costs import tile_cost
 from .plan import TRIP_BYTES, WARPS_K, LinearStreamPlan, LinearTilePlan, in_every_tile_shape, neighbours
@@ -92,28 +92,28 @@ def _built_tile_plans(shape: LinearProblem, gpu: Gpu) -> tuple[LinearTilePlan, .
     return tuple(dict.fromkeys(_fastest_first(_tile_plans(shape, gpu), m, gpu)[0] for m in TYPICAL_TOKENS))
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: LinearProblem, gpu: Gpu) -> Plan:
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     if _streams(problem, gpu):
         return _stream_plan(problem.for_any_m(), ceil_div(problem.m, 8), gpu)
     return _fastest_first(_built_tile_plans(problem.for_any_m(), gpu), problem.m, gpu)[0]
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     few = (_default_plan(replace(problem, m=m), gpu) for m in (1, FEW_TOKENS))
     return tuple(dict.fromkeys((*few, *(() if problem.only_few else _built_tile_plans(problem.for_any_m(), gpu)))))
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
     streaming = _stream_plans(problem.for_any_m(), ceil_div(problem.m, 8), gpu) if problem.streams else ()
     return (*streaming, *_tile_plans(problem.for_any_m(), gpu))
 
 
-@plans.candidates.register
+@planner.candidates.register
 def _candidates(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """The default, and its likeliest rivals."""
     shape, token_tiles = problem.for_any_m(), ceil_div(problem.m, 8)

@@ -20,10 +20,9 @@ from ...base.formats import (
 )
 from ...base.integers import align, ceil_div
 from ...core.arguments import Arguments, byte_strides
-from ...core.launch import Launch, choose
+from ...core.launch import Launch, announce, choose
 from ...core.operation import operation
 from ...core.problem import Problem
-from ...core.runtime import usable_sms
 from ..gemm.checks import MAX_OUTPUTS, MAX_SCALE_STRIDE
 from ..gemm.operands import Operands, gemm_launch
 from ..gemm.problem import MAX_M, GemmProblem
@@ -78,7 +77,7 @@ def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> li
     operands = operands._replace(sfb=("weight_scales", scales[None]))
     first, *others = quantising_problems(problem, weight.matrix.x_type)
     for each in (first, *others):
-        choose(each, arguments.runtime)  # so that a manifest, and a warm-up, covers every number of tokens
+        announce(each, arguments)
     if (
         isinstance(first, GemmProblem)
         and m <= FEW_TOKENS
@@ -94,24 +93,24 @@ def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> li
 
 
 def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor, only_few: bool = False) -> Launch:
-    m, matrix, runtime = len(x), weight.matrix, arguments.runtime
+    m, matrix = len(x), weight.matrix
     invariant, aligned = (
         environment().batch_invariant,
         _has_aligned_rows(out) and matrix.n * out.element_size() % 16 == 0,
     )
     problem = LinearProblem(m, matrix, FLOAT_TYPES[out.dtype], aligned, weight.whole_scales, invariant, only_few)
-    plan = choose(problem, runtime)
+    plan = choose(problem, arguments)
     fields = {"weight": weight.fields, "x": "x", "out": "out", "m": m}
     fields |= {"x_stride": byte_strides(x)[0], "out_stride": byte_strides(out)[0]}
     if isinstance(plan, LinearStreamPlan):
-        affordable = align(round(runtime.gpu.read_gb_s * 1e3 * PREFETCH_US / matrix.n), 128)
+        affordable = align(round(arguments.gpu.read_gb_s * 1e3 * PREFETCH_US / matrix.n), 128)
         return Launch(
             plan, ceil_div(matrix.n, plan.block_n), fields | {"prefetch_bytes": min(affordable, matrix.row_bytes)}
         )
     batches, weights = ceil_div(m, plan.block_m), weight.tensor_map(plan.block_n // 2, plan.stage_k)
     fields |= {"first_half": weights, "second_half": weights, "batch_rows": align(ceil_div(m, batches), 8)}
     tiles = batches * ceil_div(matrix.n, plan.block_n)
-    return Launch(plan, min(tiles, usable_sms(arguments.device) * plan.blocks_per_sm), fields)
+    return Launch(plan, min(tiles, arguments.sms * plan.blocks_per_sm), fields)
 
 
 @operation("linear", inputs=("x", *NAMES), outputs=("out",))

@@ -11,7 +11,6 @@ from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides, map_strides
 from ...core.launch import Launch, Mapped, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
 from ...jit.driver import TensorMapShape
 from .plan import KEYS, LogitsPlan
 from .problem import (
@@ -101,12 +100,12 @@ def ragged(arguments: Arguments, compressed: bool, clean: bool) -> list[Launch]:
         arguments.tensor(name, [torch.int32], 1)
         arguments.shape(name, (rows,), "(one for each row of q)")
         arguments.contiguous(name)
-    held = arguments.runtime
+    arguments.check_device()
     if not rows or not width or not len(keys):
         return []
 
-    plan: LogitsPlan = choose(problem, held)
-    sms, blocks = usable_sms(arguments.device), ceil_div(rows, plan.queries)
+    plan: LogitsPlan = choose(problem, arguments)
+    sms, blocks = arguments.sms, ceil_div(rows, plan.queries)
     # With few rows, blocks share a row's keys too. Each part pays for its start about as for two stages.
     stages = ceil_div(min(width, len(keys)), KEYS)
     parts = min(range(1, min(stages, sms) + 1), key=lambda n: ceil_div(blocks * n, sms) * (ceil_div(stages, n) + 2))
@@ -165,13 +164,13 @@ def paged(arguments: Arguments, clean: bool) -> list[Launch]:
     arguments.shape("schedule_meta", (max(2, len(schedule)), 2), "as get_paged_mqa_logits_metadata gives it")
     arguments.limit("the number of workers in schedule_meta", len(schedule) - 1, MAX_WORKERS)
     arguments.contiguous("schedule_meta")
-    held = arguments.runtime
+    arguments.check_device()
     if not rows or not width:
         return []
     if not pages:
         raise arguments.error(f"kv_cache has shape {tuple(cache.shape)}, but must have at least one page.")
 
-    plan: LogitsPlan = choose(problem, held)
+    plan: LogitsPlan = choose(problem, arguments)
     workers, page_stride = len(schedule) - 1, byte_strides(cache)[0]
     key_strides, key_box = map_strides(key_bytes, page_stride), (plan.row_bytes, page, 1)
     scale_shape = TensorMapShape(4, (page, 1, pages), map_strides(0, page_stride), (page, 1, 1), 0)
@@ -190,14 +189,14 @@ def paged(arguments: Arguments, clean: bool) -> list[Launch]:
         "compressed": False,
         "clean": clean,
     }
-    grid = min(usable_sms(arguments.device), workers * ceil_div(problem.next_n, plan.queries))
+    grid = min(arguments.sms, workers * ceil_div(problem.next_n, plan.queries))
     return [Launch(plan, grid, fields)]
 
 
 @operation("paged_mqa_logits_metadata", inputs=("context_lens",), outputs=("schedule",))
 def schedule(arguments: Arguments) -> list[Launch]:
     lengths = _check_lengths(arguments)
-    plan = choose(ScheduleProblem(), arguments.runtime)
+    plan = choose(ScheduleProblem(), arguments)
     fields = {
         "lengths": "context_lens",
         "schedule": "schedule",

@@ -6,7 +6,7 @@ from typing import ClassVar
 from ...base.formats import FloatType, ValueType
 from ...base.gpus import Gpu
 from ...base.integers import align
-from ...core import plans
+from ...core import planner
 from ...core.parameters import BOOL, I32, I64, POINTER, TENSOR_MAP, Struct
 from ...core.plan import Plan
 from .problem import LogitsProblem, ScheduleProblem
@@ -81,12 +81,12 @@ class SchedulePlan(Plan):
         return 8 * (self.threads + 1)
 
 
-@plans.plan.register
+@planner.plan.register
 def _schedule_plan(problem: ScheduleProblem, gpu: Gpu) -> SchedulePlan:
     return SchedulePlan()
 
 
-@plans.plan.register
+@planner.plan.register
 def _logits_plan(problem: LogitsProblem, gpu: Gpu) -> LogitsPlan:
     queries = min(4, MAX_COLUMNS // problem.heads, problem.next_n if problem.page else 4)
     wgmma = gpu.is_hopper and problem.type == "e4m3"

@@ -8,7 +8,6 @@ from ...base.environment import environment
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
 from .plan import PART_WIDTH, GatePlan, ProjectPlan
 from .problem import MAX_TOKENS, OUTPUTS, STREAMS, MhcProblem, Step
 
@@ -68,13 +67,13 @@ def _launches(arguments: Arguments, step: Step, constants: tuple[float, ...]) ->
         _check_post(arguments, tokens, hidden)
     if outputs:
         _check_pre(arguments, hidden, outputs)
-    runtime = arguments.runtime
+    arguments.check_device()
     if not tokens:
         return []
 
-    plan: ProjectPlan = choose(problem, runtime)
-    sms = usable_sms(arguments.device)
-    is_capped = sms < runtime.sms
+    plan: ProjectPlan = choose(problem, arguments)
+    sms = arguments.sms
+    is_capped = arguments.is_capped
     walkers = min(plan.walkers(tokens, sms), max(1, sms // plan.slices) if is_capped else tokens)
     fields = {
         "x": _rows(arguments, "x"),

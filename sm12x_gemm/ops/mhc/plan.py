@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.parameters import F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from .problem import MAX_TOKENS, OUTPUTS, MhcProblem
@@ -84,7 +84,7 @@ def _project_plans(problem: MhcProblem) -> tuple[ProjectPlan, ...]:
     return tuple(ProjectPlan(problem.hidden, OUTPUTS[problem.step], "post" in problem.step, warps) for warps in fitting)
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: MhcProblem, gpu: Gpu) -> ProjectPlan:
     """Narrow slices spread few tokens over the SMs. Wide ones leave fewer parts to add up."""
     every = _project_plans(problem)
@@ -92,12 +92,12 @@ def _default_plan(problem: MhcProblem, gpu: Gpu) -> ProjectPlan:
     return every[0] if has_few_blocks and not problem.invariant else every[-1]
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: MhcProblem, gpu: Gpu) -> tuple[ProjectPlan, ...]:
     return (_default_plan(problem, gpu),) if problem.invariant else _project_plans(problem)
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: MhcProblem, gpu: Gpu) -> tuple[Plan, ...]:
     projections = dict.fromkeys(_default_plan(replace(problem, m=tokens), gpu) for tokens in (1, MAX_TOKENS))
     return (*projections, GatePlan(problem.hidden, outputs)) if (outputs := OUTPUTS[problem.step]) else (*projections,)

@@ -9,7 +9,7 @@ from statistics import NormalDist
 from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.plan import Plan
 from ..linear.costs import tile_cost
 from ..linear.plan import TRIP_BYTES, WARPS_K, StreamingPlan, in_every_tile_shape, neighbours
@@ -143,29 +143,29 @@ def _built_tile_plans(shape: MoeProblem, gpu: Gpu) -> tuple[ExpertTilePlan, ...]
     return tuple(dict.fromkeys(_fastest_first(_tile_plans(shape, gpu), each, gpu)[0] for each in typical))
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: MoeProblem, gpu: Gpu) -> Plan:
-    gpu = plans.figures_for(problem, gpu)
+    gpu = planner.figures_for(problem, gpu)
     if problem.streams:
         return _stream_plan(_rounded_up(problem), gpu)
     return _fastest_first(_built_tile_plans(problem.for_any_m(), gpu), problem, gpu)[0]
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """The sort counts towards the first half, and the weighted sum towards the second."""
-    shape, gpu = problem.for_any_m(), plans.figures_for(problem, gpu)
+    shape, gpu = problem.for_any_m(), planner.figures_for(problem, gpu)
     few = [_stream_plan(replace(shape, m=m), gpu) for m in STREAM_TOKENS if shape.streams]
     extra = SortPlan(shape.top_k) if shape.activation else CombinePlan(shape.top_k, shape.matrix.x_type)
     return tuple(dict.fromkeys((*few, *_built_tile_plans(shape, gpu), extra)))
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return _stream_plans(_rounded_up(problem)) if problem.streams else _tile_plans(problem.for_any_m(), gpu)
 
 
-@plans.candidates.register
+@planner.candidates.register
 def _candidates(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """The default, and its likeliest rivals."""
     if problem.streams:

@@ -13,7 +13,6 @@ from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
 from ..linear.nvfp4 import check_takes_nvfp4_tokens
 from ..linear.weight import Weight, check_weight
 from .layer import W2, W13, Layer
@@ -75,7 +74,7 @@ def _sorted_launches(arguments: Arguments, layer: Layer, gate_up: ExpertTilePlan
         first, second = (weight.tensor_map(plan.block_n // 2, plan.stage_k, rows) for rows in halves)
         fields |= sorting | {"first_half": first, "second_half": second, "weight": weight.fields, "limit": layer.limit}
         tiles = layer.most_batches(batch_rows) * ceil_div(plan.matrix.n, plan.block_n)
-        return Launch(plan, min(tiles, usable_sms(arguments.device) * plan.blocks_per_sm), fields)
+        return Launch(plan, min(tiles, arguments.sms * plan.blocks_per_sm), fields)
 
     interleaved = gate_up.activation == "swigluoai"
     return [
@@ -137,7 +136,7 @@ def moe(
     if quantize_input:
         return quantised_launches(arguments, layer, activation)
     gate_up, down = (
-        choose(MoeProblem(tokens, experts, top_k, each.matrix, kind, each.whole_scales, invariant), arguments.runtime)
+        choose(MoeProblem(tokens, experts, top_k, each.matrix, kind, each.whole_scales, invariant), arguments)
         for each, kind in ((w13, activation), (w2, None))
     )
     arguments.scratch("hidden", (layer.slots, width), x.dtype)

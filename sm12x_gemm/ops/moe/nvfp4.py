@@ -8,7 +8,7 @@ import torch
 from ...base.formats import FloatType
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.parameters import F32, I32, I64, POINTER, Struct
@@ -63,18 +63,18 @@ class SlotQuantisePlan(Plan):
         return 32 * ROWS_A_BLOCK
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: SlotQuantiseProblem, gpu: Gpu) -> SlotQuantisePlan:
     return SlotQuantisePlan(problem.top_k, problem.x_type, problem.activation)
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: SlotQuantiseProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """The sort and the sum have no problem of their own."""
     return _plan(problem, gpu), SortPlan(problem.top_k), CombinePlan(problem.top_k, problem.x_type)
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: SlotQuantiseProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return (_plan(problem, gpu),)
 
@@ -83,7 +83,7 @@ def quantised_launches(arguments: Arguments, layer: Layer, activation: Activatio
     slots, hidden_size, width = layer.slots, layer.w13.matrix.k, layer.w2.matrix.k
 
     def quantise(source: str, stride: int, to: Nvfp4Rows, kind: Activation | None) -> Launch:
-        plan = choose(SlotQuantiseProblem(layer.top_k, layer.w13.matrix.x_type, kind), arguments.runtime)
+        plan = choose(SlotQuantiseProblem(layer.top_k, layer.w13.matrix.x_type, kind), arguments)
         fields = {name: layer.w13.fields[name] for name in ("globals", "bias", "bias_type", *_STRIDES)}
         fields |= {"routing": layer.routing, "to": to.fields, "row_of_slot": "row_of_slot", "slots": slots}
         fields |= {"source": source, "source_stride": stride, "limit": layer.limit}

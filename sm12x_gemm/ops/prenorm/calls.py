@@ -7,7 +7,6 @@ from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
 from .plan import PrenormPlan
 from .problem import MAX_K, MAX_M, MAX_N, MAX_SPLITS, PrenormProblem
 
@@ -33,13 +32,13 @@ def _prenorm(arguments: Arguments, splits: int, sliced: bool) -> list[Launch]:
         arguments.rows_aligned(name)
     for name in ("d", "sqr_sum"):
         arguments.writable(name)
-    runtime = arguments.runtime
+    arguments.check_device()
     if not m:
         return []
 
-    plan: PrenormPlan = choose(PrenormProblem(m, n, k, splits), runtime)
-    clusters, sms = ceil_div(m, plan.block_m) * splits, usable_sms(arguments.device)
-    if sms < runtime.sms:
+    plan: PrenormPlan = choose(PrenormProblem(m, n, k, splits), arguments)
+    clusters, sms = ceil_div(m, plan.block_m) * splits, arguments.sms
+    if arguments.is_capped:
         clusters = min(clusters, max(1, sms // plan.split))
     fields = {
         "a": "a",

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...base.integers import align, ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from .problem import PrenormProblem
@@ -42,7 +42,7 @@ class PrenormPlan(Plan):
         return self.warps_k * self.block_m * (align(self.n, 8) + 8) * 4
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: PrenormProblem, gpu: Gpu) -> tuple[PrenormPlan, ...]:
     """From the one that makes the most blocks of a problem to the one that reads b the least often."""
     n, k, narrow = problem.n, problem.k, problem.n <= 32
@@ -53,7 +53,7 @@ def _all_plans(problem: PrenormProblem, gpu: Gpu) -> tuple[PrenormPlan, ...]:
     )
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: PrenormProblem, gpu: Gpu) -> PrenormPlan:
     clustered, short, tall = _all_plans(problem, gpu)
     if problem.m > 32 and ceil_div(problem.m, tall.block_m) * problem.splits >= 0.7 * gpu.sms:

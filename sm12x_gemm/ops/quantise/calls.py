@@ -32,7 +32,7 @@ def quantise_launches(
     stride = byte_strides(x)[0]
     aligned = not (x.data_ptr() % 16 or stride % 16 or k % 8)
     problem = QuantiseProblem(FLOAT_TYPES[x.dtype], depth, ue8m0, packed, aligned)
-    plan: QuantisePlan = choose(problem, arguments.runtime)
+    plan: QuantisePlan = choose(problem, arguments)
     grid = ceil_div(rows * blocks * (depth // 8), plan.threads)
     fields = {
         "x": "x",

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...base.encoding import FP8
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
-from ...core import plans
+from ...core import planner
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.parameters import I32, I64, POINTER, Struct
@@ -43,7 +43,7 @@ class Nvfp4QuantisePlan(Plan):
         return 32 * ROWS_A_BLOCK
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: Nvfp4QuantiseProblem, gpu: Gpu) -> Nvfp4QuantisePlan:
     return Nvfp4QuantisePlan(problem)
 
@@ -72,6 +72,6 @@ class Nvfp4Rows:
 
 def quantise_to_nvfp4(arguments: Arguments, x: Tensor, to: Nvfp4Rows) -> Launch:
     """From the argument "x", whose rows are aligned."""
-    plan = choose(Nvfp4QuantiseProblem("bf16" if x.dtype == torch.bfloat16 else "f16"), arguments.runtime)
+    plan = choose(Nvfp4QuantiseProblem("bf16" if x.dtype == torch.bfloat16 else "f16"), arguments)
     fields = {"to": to.fields, "x": "x", "x_stride": byte_strides(x)[0], "rows": len(x)}
     return Launch(plan, ceil_div(len(x), ROWS_A_BLOCK), fields)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...base.gpus import Gpu
-from ...core import plans
+from ...core import planner
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from .problem import QuantiseProblem
@@ -26,6 +26,6 @@ class QuantisePlan(Plan):
         return 256
 
 
-@plans.plan.register
+@planner.plan.register
 def _plan(problem: QuantiseProblem, gpu: Gpu) -> QuantisePlan:
     return QuantisePlan(problem)

@@ -8,7 +8,6 @@ from ...base.scalars import whole
 from ...core.arguments import Arguments
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.runtime import usable_sms
 from .plan import TopkPlan
 from .problem import MAX_K, MAX_ROWS, MAX_WIDTH, TopkProblem
 
@@ -26,13 +25,13 @@ def _topk(arguments: Arguments, k: int) -> list[Launch]:
     out = arguments.tensor("out", [torch.int32])
     arguments.shape("out", (rows, k), "(k indices for each row of scores)")
     arguments.writable("out")
-    runtime = arguments.runtime
+    arguments.check_device()
     if not rows or not k:
         return []
 
-    plan: TopkPlan = choose(TopkProblem(rows, width), runtime)
-    sms = usable_sms(arguments.device)
-    clusters = min(rows, max(1, sms // plan.cluster)) if sms < runtime.sms else rows
+    plan: TopkPlan = choose(TopkProblem(rows, width), arguments)
+    sms = arguments.sms
+    clusters = min(rows, max(1, sms // plan.cluster)) if arguments.is_capped else rows
     fields = {
         "scores": "scores",
         "lengths": "lengths",

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from ...base.gpus import Gpu
-from ...core import plans
+from ...core import planner
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from .problem import TopkProblem
@@ -42,17 +42,17 @@ class TopkPlan(Plan):
         return 3 * (16 * self.threads + 32) + 5 * 4 * self.warps
 
 
-@plans.possible.register
+@planner.possible.register
 def _possible(problem: TopkProblem, gpu: Gpu) -> tuple[TopkPlan, ...]:
     return tuple(TopkPlan(warps, blocks) for warps in (16, 32) for blocks in (1, 2, 4, 8))
 
 
-@plans.all_plans.register
+@planner.all_plans.register
 def _all_plans(problem: TopkProblem, gpu: Gpu) -> tuple[TopkPlan, ...]:
     return TopkPlan(16, 1), *(TopkPlan(32, blocks) for blocks in (1, 2, 4, 8) if blocks <= gpu.max_cluster)
 
 
-@plans.plan.register
+@planner.plan.register
 def _default_plan(problem: TopkProblem, gpu: Gpu) -> TopkPlan:
     """The fewest threads that hold a row in registers, as far as SMs are idle. Lengths may be far below the width."""
     fitting = [plan for plan in _all_plans(problem, gpu) if plan.blocks == 1 or plan.blocks * problem.m <= gpu.sms]

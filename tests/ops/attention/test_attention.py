@@ -11,7 +11,7 @@ import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.encoding import FP8
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.attention.plan import splits_for
 from sm12x_gemm.ops.attention.problem import AttentionProblem
 from sm12x_gemm.reference.attention import cache_parts
@@ -89,10 +89,10 @@ def test_plain_keys(device, dim):
 def test_every_plan(device, layout, dim, rows):
     case = testing.attention(rows, 70, 200, device, layout, dim=dim, sink=True, extra_width=70)
     gpu_runtime = runtime.runtime_for(device)
-    every = plans.possible(AttentionProblem(rows, 70, layout, dim), gpu_runtime.gpu)
+    every = planner.possible(AttentionProblem(rows, 70, layout, dim), gpu_runtime.gpu)
     gpu_runtime.load_all(every)
     for plan in every:
-        with plans.forced(plan):
+        with planner.forced(plan):
             checked(twin(case))
 
 
@@ -266,10 +266,10 @@ def test_no_rows(device, launches):
 def test_prewarming_covers_every_size_and_scratch_stays_small(gpu):
     for layout, dim in KINDS:
         for heads in (1, 8, 16, 24, 32, 64, 128):
-            built = plans.all_plans(AttentionProblem(1, heads, layout, dim).for_any_m(), gpu)
+            built = planner.all_plans(AttentionProblem(1, heads, layout, dim).for_any_m(), gpu)
             for rows in (1, 2, 5, 16, 33, 100, 300, 8192):
                 for width in (0, 128, 640, 8320):
-                    plan = plans.plan(problem := AttentionProblem(rows, heads, layout, dim, width), gpu)
+                    plan = planner.plan(problem := AttentionProblem(rows, heads, layout, dim, width), gpu)
                     splits = splits_for(problem, plan, gpu)
                     assert plan in built and plan.smem_bytes <= gpu.smem_bytes
                     assert splits == 1 or rows * heads * splits * 2064 <= gpu.sms * 195 << 10

@@ -4,14 +4,14 @@ import pytest
 from sass import listings
 
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans
+from sm12x_gemm.core import planner
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.attention.problem import AttentionProblem
 
 
 def listing(name, heads, layout, dim):
     gpu = GPUS[name]
-    plan = plans.plan(AttentionProblem(4096, heads, layout, dim), gpu)
+    plan = planner.plan(AttentionProblem(4096, heads, layout, dim), gpu)
     return listings([plan.source(Target.of(gpu.arch))])[0]
 
 

@@ -3,7 +3,7 @@
 import pytest
 
 from sm12x_gemm import testing
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.prewarm.attention import attention_layers
 from sm12x_gemm.prewarm.config import Config
 from sm12x_gemm.prewarm.layers import Parallel
@@ -30,7 +30,7 @@ def test_they_are_all_that_the_models_calls_launch(simulated, setenv, monkeypatc
         for step in CALLS if "hc_mult" in fields else ():
             testing.mhc(step, rows, 4096, simulated).run()
     card = runtime.runtime_for(simulated).gpu
-    assert launched <= {plan for layer in layers(fields, tp) for plan in plans.all_plans(layer.problem, card)}
+    assert launched <= {plan for layer in layers(fields, tp) for plan in planner.all_plans(layer.problem, card)}
     assert {plan.kernel for plan in launched} >= {"attention", "attention_merge", "topk"}
 
 

@@ -9,7 +9,7 @@ from calls import ROWS, K, N, far, formats, on_gpu, padded, shifted, twin, ungua
 import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.testing import BF16, FORMATS, Guarded, Random, same_bits
 from sm12x_gemm.testing.checker import is_poison
@@ -158,7 +158,7 @@ def test_output_through_tma(play, verify):
         (testing.dense(150, N, K, device), GemmProblem(150, N, K)),
         (testing.masked([40, 0, 129], 144, N, K, device), GemmProblem(1, N, K, grouping="masked", groups=3)),
     ):
-        with plans.forced(next(plan for plan in plans.possible(problem, gpu) if getattr(plan, "staged", False))):
+        with planner.forced(next(plan for plan in planner.possible(problem, gpu) if getattr(plan, "staged", False))):
             assert verify(case).staged
 
 
@@ -169,13 +169,13 @@ def test_every_tile_and_option(device, verify, name, share):
     """A seeded sample that has every tile, with each option that it takes, whether or not the planner likes it."""
     formats = FORMATS[name]
     problem = GemmProblem(150, 520, 2208, formats.sfa, formats.sfb, formats.b_type)
-    possible = plans.possible(problem, runtime.runtime_for(device).gpu)
+    possible = planner.possible(problem, runtime.runtime_for(device).gpu)
     kinds = {
         (plan.block_m, plan.block_n, plan.cluster > 1, getattr(plan, "staged", None)): plan
         for plan in random.Random(0).sample(possible, len(possible))
     }
     for plan in list(kinds.values())[share::8]:
-        with plans.forced(plan):
+        with planner.forced(plan):
             verify(testing.dense(150, 520, 2208, device, formats))
 
 
@@ -183,8 +183,8 @@ def test_every_tile_and_option(device, verify, name, share):
 @pytest.mark.parametrize("rank", range(8))
 @pytest.mark.parametrize("m", [16, 4096])
 def test_plans_that_tuning_may_choose_are_right_for_fewer_rows_too(device, verify, m, rank):
-    for plan in plans.candidates(GemmProblem(m, 2112, 1056), runtime.runtime_for(device).gpu)[rank::8]:
-        with plans.forced(plan):
+    for plan in planner.candidates(GemmProblem(m, 2112, 1056), runtime.runtime_for(device).gpu)[rank::8]:
+        with planner.forced(plan):
             for rows in (m - 3, 1):
                 assert verify(testing.dense(rows, 2112, 1056, device)) == plan
 

@@ -7,7 +7,7 @@ import pytest
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import launch, manifest, plans, runtime, stored
+from sm12x_gemm.core import launch, manifest, planner, runtime, stored
 from sm12x_gemm.prewarm import inputs
 from sm12x_gemm.testing import FORMATS, FP4_TOKEN_FORMATS, WEIGHT_FORMATS
 from sm12x_gemm.testing import gemm_order_cases as orders
@@ -39,7 +39,7 @@ def test_one_size_has_the_kernels_of_all(simulated, setenv, monkeypatch, tmp_pat
     (tmp_path / "run").write_text("\n".join(lines))
     inputs.add_arguments(parser := argparse.ArgumentParser())
     work = inputs.Inputs(parser.parse_args(["--manifest", str(tmp_path / "run")])).work(GPU, GPU)
-    built = {plan for each in work for plan in plans.all_plans(each.problem, GPU)}
+    built = {plan for each in work for plan in planner.all_plans(each.problem, GPU)}
     for m in (2, 18, 301, 1000):
         FORMS[form](m).run()
     assert used and used - built == set()

@@ -7,7 +7,7 @@ from calls import K, N, on_gpu, padded, shifted, twin, with_part
 import sm12x_gemm
 from sm12x_gemm import testing
 from sm12x_gemm.base.axes import EXPRESSIONS, SUM_OF_PRODUCTS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.testing import BF16, FORMATS, FP4_TOKEN_FORMATS, Guarded, mn_major, same_bits
 
 pytest_plugins = "call_fixtures"
@@ -48,9 +48,9 @@ def test_bf16_stays_where_it_is_if_its_lines_are_aligned(device, kernels, order,
 def test_bf16_in_every_kind_of_tile(device, kernels, launches, order):
     case = testing.ordered(order, 520, 328, K, device, BF16)
     kernels(case)
-    every = [plan for plan in plans.possible(launches[0].gemm, runtime.runtime_for(device).gpu) if plan.split == 1]
+    every = [plan for plan in planner.possible(launches[0].gemm, runtime.runtime_for(device).gpu) if plan.split == 1]
     for plan in {(plan.block_m, plan.block_n > 128, plan.paired, plan.wgmma): plan for plan in every}.values():
-        with plans.forced(plan):
+        with planner.forced(plan):
             kernels(twin(case))
         assert launches == [plan]
 

@@ -6,7 +6,7 @@ from itertools import product
 import pytest
 
 from sm12x_gemm.base.gpus import GPUS, SM12X_NAMES
-from sm12x_gemm.core import plans
+from sm12x_gemm.core import planner
 from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.gemm.tile import TilePlan
@@ -47,10 +47,10 @@ SHAPES = [(n, k) for n, depths in WEIGHTS.items() for k in depths]
 def test_an_sm12x_decode_plan_has_a_cluster_only_where_that_pays(name):
     gpu, clustered = GPUS[name], set()
     for (n, k), m in product(SHAPES, (6, 12)):  # the numbers of rows that the stream kernels are chosen for
-        plan = plans.plan(problem := GemmProblem(m, n, k), gpu)
+        plan = planner.plan(problem := GemmProblem(m, n, k), gpu)
         if plan.cluster > 1:
             clustered.add((n, k))
-            alone = plans.plan(problem, replace(gpu, max_cluster=1))
+            alone = planner.plan(problem, replace(gpu, max_cluster=1))
             assert cost(plan, problem, gpu) <= 0.97 * cost(alone, problem, gpu)
     assert len(clustered) < len(SHAPES) / 4
     assert gpu.sms < 100 or (512, 7168) in clustered  # too narrow to fill a large card otherwise
@@ -60,8 +60,8 @@ def test_an_sm12x_decode_plan_has_a_cluster_only_where_that_pays(name):
 def test_a_few_kernels_that_fit_the_card_serve_every_m(name):
     gpu = GPUS[name]
     for n, k in SHAPES[::7]:
-        menu = plans.all_plans(GemmProblem(1, n, k), gpu)
+        menu = planner.all_plans(GemmProblem(1, n, k), gpu)
         assert len(menu) <= (10 if gpu.is_hopper else 8)
-        assert {plans.plan(GemmProblem(m, n, k), gpu) for m in (*range(1, 600, 7), 4097, 1 << 20)} <= set(menu)
+        assert {planner.plan(GemmProblem(m, n, k), gpu) for m in (*range(1, 600, 7), 4097, 1 << 20)} <= set(menu)
         assert all(plan.smem_bytes <= gpu.smem_bytes for plan in menu)
         assert gpu.is_hopper or not any(isinstance(plan, TilePlan) and (plan.wgmma or plan.paired) for plan in menu)

@@ -8,7 +8,7 @@ import pytest
 from sm12x_gemm import testing
 from sm12x_gemm.base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
 from sm12x_gemm.ops.linear.weight import could_have_whole_scales
 from sm12x_gemm.ops.moe.problem import MoeProblem
@@ -39,18 +39,18 @@ def test_a_few_kernels_that_fit_the_card_serve_every_number_of_tokens(card, name
     problems = [problem for layer in layers for problem in moe_problems(1, *layer, name)]
     problems += [linear_problem(1, n, k, name) for n, k in ((1, 32), (2112, 7168), (151936, 2048))]
     for problem in (*problems, *(problem.batch_invariant() for problem in problems)):
-        menu = plans.all_plans(problem, GPUS[card])
+        menu = planner.all_plans(problem, GPUS[card])
         assert len(menu) <= 12
         assert all(plan.smem_bytes <= GPUS[card].smem_bytes and plan.threads <= 1224 for plan in menu)
         for m in (*range(1, 18), 63, 300, 1500, 4097, 1 << 20):
-            assert plans.plan(replace(problem, m=m), GPUS[card]) in menu
+            assert planner.plan(replace(problem, m=m), GPUS[card]) in menu
 
 
 def check_some_plans(case, problem, device, launches, monkeypatch):
     """The simulator compiles slowly, so it gets fewer."""
-    every = plans.possible(problem, runtime.runtime_for(device).gpu)
+    every = planner.possible(problem, runtime.runtime_for(device).gpu)
     for plan in random.Random(problem.m).sample(every, min(len(every), 5 if device.type == "cuda" else 1)):
-        monkeypatch.setattr(plans, "forced_plans", [plan])
+        monkeypatch.setattr(planner, "forced_plans", [plan])
         runtime.forget_calls()
         case.output.tensor.fill_(float("nan"))
         case.run()

@@ -9,7 +9,7 @@ from calls import far, on_gpu, padded, same_outputs, shifted
 import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.mhc.problem import MhcProblem
 from sm12x_gemm.testing import Guarded, Mismatch, same_bits
 from sm12x_gemm.testing.mhc_cases import CALLS
@@ -30,10 +30,10 @@ def checked(case, **changes):
 @every_step
 def test_every_plan(device, launches, step):
     case = testing.mhc(step, 19, HIDDEN, device)
-    every = plans.possible(MhcProblem(19, HIDDEN, step), runtime.runtime_for(device).gpu)
+    every = planner.possible(MhcProblem(19, HIDDEN, step), runtime.runtime_for(device).gpu)
     for plan in every if device.type == "cuda" else every[::2]:
         launches.clear()
-        with plans.forced(plan):
+        with planner.forced(plan):
             checked(case)
         assert launches[0] == plan and len(launches) == (1 if step == "post" else 2)
 
@@ -143,4 +143,4 @@ def test_the_check_passes_the_reference_and_catches_a_wrong_constant(name):
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_prewarming_covers_every_size(gpu):
     problem = MhcProblem(1, 4096, "post_pre")
-    assert {plans.plan(replace(problem, m=2**n), gpu) for n in range(16)} < set(plans.all_plans(problem, gpu))
+    assert {planner.plan(replace(problem, m=2**n), gpu) for n in range(16)} < set(planner.all_plans(problem, gpu))

@@ -6,7 +6,7 @@ from calls import far, on_gpu, padded
 
 import sm12x_gemm
 from sm12x_gemm import testing
-from sm12x_gemm.core import plans, runtime
+from sm12x_gemm.core import planner, runtime
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
 
 pytest_plugins = "call_fixtures"
@@ -26,8 +26,8 @@ def test_other_sizes(device, verify, n, k):
 @pytest.mark.parametrize("n", [24, on_gpu(40)])
 def test_every_plan(device, verify, n):
     """The default takes the tallest only with thousands of rows."""
-    for plan in plans.all_plans(PrenormProblem(70, n, 704), runtime.runtime_for(device).gpu):
-        with plans.forced(plan):
+    for plan in planner.all_plans(PrenormProblem(70, n, 704), runtime.runtime_for(device).gpu):
+        with planner.forced(plan):
             assert verify(testing.prenorm(70, n, 704, device, 2)) == plan
 
 

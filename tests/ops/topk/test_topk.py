@@ -9,7 +9,7 @@ from calls import INT_MAX, INT_MIN, far, int32, on_gpu, padded, shifted
 import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import plans
+from sm12x_gemm.core import planner
 from sm12x_gemm.ops.topk.plan import TopkPlan
 from sm12x_gemm.ops.topk.problem import TopkProblem
 from sm12x_gemm.testing import Mismatch, Random
@@ -17,7 +17,7 @@ from sm12x_gemm.testing import Mismatch, Random
 pytest_plugins = "call_fixtures"
 
 ON_CPU = (TopkPlan(32, 1), TopkPlan(16, 2))
-EVERY_PLAN = plans.possible(TopkProblem(), GPUS["h100"])
+EVERY_PLAN = planner.possible(TopkProblem(), GPUS["h100"])
 SPECIAL = [math.nan, -math.nan, -math.inf, -3e38, -1.0, -1e-45, -0.0, 0.0, 1e-45, 1.0, 3e38, math.inf]
 
 
@@ -44,7 +44,7 @@ def test_every_kind_of_scores(device, verify, plan, width, k):
     rows = list(kinds_of_scores(Random(device), width).values())
     case = testing.topk([width] * len(rows), k, device)
     case.scores = torch.stack(rows)
-    with plans.forced(plan):
+    with planner.forced(plan):
         assert verify(case) == plan
 
 
@@ -78,7 +78,7 @@ def test_only_the_ranges_of_long_rows_are_read(simulated, watching, verify):
 
 def test_a_block_takes_several_rows_under_a_cap(device, settings, verify):
     settings.set_num_sms(2)
-    with plans.forced(ON_CPU[1]):
+    with planner.forced(ON_CPU[1]):
         verify(testing.topk([17_000, 20, 500, 19_000, 16_385], 64, device))
 
 
@@ -140,8 +140,8 @@ def test_the_check_catches_one_wrong_index(device):
 
 @pytest.mark.parametrize("gpu", GPUS.values(), ids=GPUS)
 def test_prewarming_covers_every_size(gpu):
-    used = {plans.plan(TopkProblem(2**rows, 2**width), gpu) for rows in range(14) for width in range(22)}
-    assert used == set(plans.all_plans(TopkProblem(), gpu))
+    used = {planner.plan(TopkProblem(2**rows, 2**width), gpu) for rows in range(14) for width in range(22)}
+    assert used == set(planner.all_plans(TopkProblem(), gpu))
 
 
 # ---- Faults that users of other kernels have met.
