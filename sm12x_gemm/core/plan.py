@@ -22,10 +22,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Plan:
-    """One compiled kernel: all that changes its code, and nothing else. Built without a GPU.
-
-    Tuning files store the fields. So none may be renamed, and a new one needs a default that gives the old kernel.
-    """
+    """One compiled kernel: all that changes its code, and nothing else. A plan is built without a GPU."""
 
     template: ClassVar[str]  # FOLDER/KERNEL.cu, whose entry point is sm12x_KERNEL
     parameters: ClassVar[Struct]  # the template's `Params`

@@ -32,7 +32,7 @@ def all_plans(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
 
 @singledispatch
 def possible(problem: Problem, gpu: Gpu) -> tuple[Plan, ...]:
-    """Every plan that can run the problem. Tuning files select from these, so a released one must never go."""
+    """Every plan that can run the problem. A tuning file selects from these."""
     return all_plans(problem, gpu)
 
 

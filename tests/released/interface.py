@@ -6,7 +6,7 @@ import inspect
 
 from sm12x_gemm import cli
 
-MODULES = [f"sm12x_gemm{suffix}" for suffix in ("", ".utils", ".utils.layout", ".utils.math", ".reference", ".testing")]
+MODULES = [f"sm12x_gemm{suffix}" for suffix in ("", ".utils", ".utils.layout", ".utils.math", ".reference", ".nn")]
 
 
 def parameters(value):

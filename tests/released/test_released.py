@@ -1,11 +1,11 @@
-"""The two promises. Each folder here holds what the release of that commit offered and wrote, and never changes."""
+"""What a release promises. Each folder here holds the documented interface of one commit, and files that it wrote."""
 
 import importlib
 import json
 import pkgutil
 import shutil
 import warnings
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import interface
@@ -14,9 +14,10 @@ import pytest
 from sm12x_gemm.base.environment import VARIABLES
 from sm12x_gemm.base.gpus import gpu_named
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import manifest, planner, stored, tuning
+from sm12x_gemm.core import calibration, manifest, stored, tuning
 
-RELEASES = sorted(path.parent for path in Path(__file__).parent.glob("*/interface.json"))
+HERE = Path(__file__).parent
+RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
 ERRORS = ("build:CacheMissError", "jit.nvrtc:NvrtcError", "jit.driver:DriverError")
 
 # 808f157 showed True and ignored the argument. False is what a call without it did then, and does now.
@@ -34,6 +35,10 @@ def promised(release, part):
 
 def json_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def choices_in(file):
+    return json.loads(file.read_text())["choices"]
 
 
 def broken_calls(before, now):
@@ -80,31 +85,53 @@ def test_every_flag_and_variable_is_still_taken(release):
 def test_its_manifest_opens_whole(release, capsys):
     file = release / "manifest.jsonl"
     for line, problem in zip(json_lines(file), manifest.read(file), strict=True):
-        assert line["problem"].items() <= stored.problem_to_json(problem).items()
+        assert line["problem"].pop("kind") == problem.kind
+        assert stored.is_stored_as(problem, line["problem"])
     assert main(["prewarm", "--manifest", str(file), "--gpu", "h100", "--dry-run", "--json"]) == 0
     work = json.loads(capsys.readouterr().out)["work"]
     assert len(work) >= len(json_lines(file))
     assert all(item["kernels"] for item in work)
 
 
-def test_its_tuning_choices_stay_in_force(release, setenv):
+def test_each_of_its_tuned_plans_is_used_or_passed_over_with_a_warning(release, setenv):
     setenv(TUNING=release / "tuning.json")
-    for entry in json.loads((release / "tuning.json").read_text())["choices"]:
-        problem, wanted = stored.problem_from_json(entry["problem"]), entry["plan"]
+    used = set()
+    for entry in choices_in(release / "tuning.json"):
+        problem = stored.problem_from_json(entry["problem"])
         for m in (entry["from_m"], problem.m):
-            with warnings.catch_warnings():
-                warnings.simplefilter("error")
-                found = tuning.plan_to_json(tuning.tuned(replace(problem, m=m), gpu_named(entry["gpu"])))
-            assert all(found[name] == value for name, value in wanted.items() if name != "gemm")
+            with warnings.catch_warnings(record=True) as warned:
+                warnings.simplefilter("always")
+                plan = tuning.tuned(replace(problem, m=m), gpu_named(entry["gpu"]))
+            assert ["does not offer" in str(each.message) for each in warned] == ([] if plan else [True])
+            if plan:
+                settings = {name: value for name, value in entry["plan"].items() if not isinstance(value, dict)}
+                assert settings.items() <= tuning.plan_to_json(plan).items()
+                used.add(plan.kernel)
+    # Both GEMM kernels still exist, so a reader that matched no stored plan at all would be at fault.
+    assert used >= {"stream_gemm", "tile_gemm"}
 
 
-def test_every_plan_that_it_could_store_is_still_offered(release):
-    for entry in json_lines(release / "plans.jsonl"):
-        possible = planner.possible(stored.problem_from_json(entry["problem"]), gpu_named(entry["gpu"]))
-        for kernel, table in entry["kernels"].items():
-            offered = [tuning.plan_to_json(plan) for plan in possible if plan.kernel == kernel]
-            rows = {json.dumps([plan[name] for name in table["fields"]]) for plan in offered}
-            assert set(map(json.dumps, table["plans"])) <= rows
+def test_a_later_tuning_run_keeps_all_its_choices_even_those_whose_kernel_is_gone(release, tmp_path):
+    before = choices_in(release / "tuning.json")
+    before[0]["plan"] = {"kernel": "one_that_is_gone", "a_field_that_is_gone": 1}
+    (file := tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "choices": before}))
+    tuning.update(file, {})
+    for old, new in zip(before, choices_in(file), strict=True):
+        assert stored.problem_from_json(old.pop("problem")) == stored.problem_from_json(new.pop("problem"))
+        assert old == new
+
+
+@pytest.mark.parametrize("file", sorted(HERE.glob("*/calibration.json")), ids=lambda file: file.parent.name)
+def test_its_calibrations_stay_in_force_and_outlast_a_later_run(file, setenv, tmp_path):
+    setenv(CALIBRATION=(copy := shutil.copy(file, tmp_path / "calibration.json")))
+    calibration.update(copy)
+    content = json.loads(file.read_text())
+    assert json.loads(copy.read_text()) == content
+    for card in content["cards"]:
+        name, _, host = card["gpu"].partition(" on ")
+        gpu = calibration.applied(gpu_named(name).run_on(gpu_named(host or name)), card["device"])
+        assert (gpu.l2_mb, gpu.read_gb_s, gpu.fp8_tflops) == (card["l2_mb"], card["read_gb_s"], card["fp8_tflops"])
+        assert asdict(gpu.costs).items() <= card["costs"].items()
 
 
 def test_its_cache_is_listed_verified_and_cleared(release, setenv, tmp_path, capsys):
