@@ -18,6 +18,8 @@ LEVELS = [
     {"utils", "nn", "build"},
     {"testing", "prewarm"},
     {"bench"},
+    {"tuning"},
+    {"checkup"},
     {"cli", "clients"},
 ]
 LEVEL_OF = {name: level for level, names in enumerate(LEVELS) for name in names}

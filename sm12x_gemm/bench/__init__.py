@@ -1,6 +1,5 @@
 """The benchmark. Its parts take any shape and can be used alone: see benchmark.py."""
 
-from . import gemm_tuning  # noqa: F401 (it registers with the tuner)
 from .attention import Attention, Topk
 from .benchmark import Benchmark
 from .families import FAMILIES

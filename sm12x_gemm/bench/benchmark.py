@@ -62,7 +62,7 @@ class Benchmark:
         raise NotImplementedError
 
     def make(self) -> Any:
-        """Its testing.Case."""
+        """Draws the testing.Case that is checked and timed."""
         raise NotImplementedError
 
     def copy(self, index: int) -> Any:
@@ -78,7 +78,7 @@ class Benchmark:
         return case
 
     def alignment(self, library: Library) -> int:
-        """That of the contiguous layouts."""
+        """The alignment of the contiguous layouts that this library gets."""
         return 128
 
     def rival(self, with_deep_gemm: bool) -> Entrant | None:
@@ -144,7 +144,7 @@ class Benchmark:
 
 @dataclass(frozen=True)
 class Sample(Benchmark):
-    """One of testing.samples, so that every operation has a row. All its tensors count as moved, and no arithmetic."""
+    """One of testing.samples, so that every operation is timed. All its tensors count as moved, and no arithmetic."""
 
     runs_on_deep_gemm: ClassVar[bool] = False
 

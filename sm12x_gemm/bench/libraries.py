@@ -40,7 +40,7 @@ class Library:
 
 OURS = Library("sm12x_gemm", "sm12x_gemm")
 DEEP_GEMM = Library("DeepGEMM", "deep_gemm")
-CUBLASLT = Library("cuBLASLt", "torch")  # runs gemms.PerTensor only
+CUBLASLT = Library("cuBLASLt", "torch")  # runs gemm.PerTensor and torch's linear only
 
 
 def _real_deep_gemm() -> ModuleType:

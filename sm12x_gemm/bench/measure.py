@@ -27,7 +27,9 @@ class Outcome:
 
 
 @dataclass(slots=True)
-class Row:
+class Measurement:
+    """One case's times on both sides: a line of the benchmark's table."""
+
     family: str
     case: str
     shape: dict[str, Any]
@@ -74,7 +76,7 @@ def _enter(entrant: Entrant, outcome: Outcome) -> dict[bool, timing.Launch]:
     return graphs
 
 
-def measure(family: str, benchmark: Benchmark, with_deep_gemm: bool, roofline: Roofline) -> Row:
+def measure(family: str, benchmark: Benchmark, with_deep_gemm: bool, roofline: Roofline) -> Measurement:
     rivals = entrants(benchmark, with_deep_gemm)
     benchmark = rivals[0].benchmark
     outcomes = [Outcome(entrant.name, entrant.library == OURS) for entrant in rivals]
@@ -86,7 +88,7 @@ def measure(family: str, benchmark: Benchmark, with_deep_gemm: bool, roofline: R
     times = timing.race([graph for _, _, graph, _ in lanes])
     for (outcome, pdl, _, length), microseconds in zip(lanes, times, strict=True):
         setattr(outcome, "pdl_on_us" if pdl else "pdl_off_us", microseconds / length)
-    return Row(
+    return Measurement(
         family,
         benchmark.label,
         benchmark.shape,

@@ -1,7 +1,7 @@
 """The benchmarks of the expert layer, at the sizes of Qwen3.6, of DeepSeek V3.2 on 8 ranks and of V4-Flash on 2."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import ClassVar
@@ -9,11 +9,9 @@ from typing import ClassVar
 import torch
 
 from .. import testing
-from ..ops.moe.problem import MoeProblem
 from ..testing.moe_cases import draw_ids
-from . import tuner
 from .benchmark import Benchmark
-from .linear import SWEEP_ROWS, format_of, has_usual_scales
+from .linear import SWEEP_ROWS
 
 # Experts, top-k, hidden size and width.
 LAYERS = ((256, 8, 2048, 512), (256, 8, 7168, 256), (256, 6, 4096, 1024))
@@ -69,37 +67,6 @@ class Moe(Benchmark):
         ids, live = self._routing
         case: testing.MoeCase = replace(self.original, topk_ids=((ids + index * live) % self.experts).to(self.device))
         return case
-
-
-@dataclass(frozen=True)
-class _ForProblem(Moe):
-    problem: MoeProblem = field(kw_only=True)
-
-    @property
-    def weight_format(self) -> testing.WeightFormat:
-        return format_of(self.problem.matrix)
-
-    def draw(self) -> testing.MoeCase:
-        case = super().draw()
-        case.options["activation"] = self.problem.activation or "silu"
-        return case
-
-
-@tuner.can_tune.register
-def _can_tune(problem: MoeProblem) -> bool:
-    matrix = problem.matrix
-    # The timed layer's other half gets the same format, and the call refuses rows of one packed word.
-    other_k = matrix.n // 2 if problem.activation else matrix.n
-    if matrix.scales and matrix.scales.type == "packed" and other_k <= 128:
-        return False
-    return not problem.invariant and matrix.x_type == "bf16" and has_usual_scales(problem)
-
-
-@tuner.benchmark_for.register
-def _benchmark_for(problem: MoeProblem, device: torch.device) -> Benchmark:
-    n, k = problem.matrix.n, problem.matrix.k
-    hidden, width = (k, n // 2) if problem.activation else (n, k)
-    return _ForProblem(problem.m, problem.experts, problem.top_k, hidden, width, problem=problem, device=device)
 
 
 def sweep() -> list[Benchmark]:

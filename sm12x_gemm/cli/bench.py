@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from ..base.environment import environment, parse_pair
-from ..bench import families, gemm, report, workers
+from ..bench import families, gemm, tables, workers
 from ..bench.benchmark import Benchmark
 from ..bench.libraries import DEEP_GEMM, OURS, why_no_deep_gemm
-from ..bench.measure import Row, entrants, measure
+from ..bench.measure import Measurement, entrants, measure
 from ..bench.roofline import measure_roofline
 from ..core import build, runtime
 
@@ -85,28 +85,28 @@ def _first_calls(with_deep_gemm: bool) -> list[dict[str, Any]]:
     ]
 
 
-def _conclude(rows: list[Row], results: dict[str, Any]) -> int:
+def _conclude(measurements: list[Measurement], results: dict[str, Any]) -> int:
     """Prints the summary, adds it to `results`, and returns how many of our calls failed."""
-    summaries = report.summarise(rows)
-    sides = [side for row in rows for side in (row.ours, row.peer) if side]
+    summaries = tables.summarise(measurements)
+    sides = [side for measured in measurements for side in (measured.ours, measured.peer) if side]
     first_calls = [pair for entry in results["first_calls"] for pair in entry["seconds"].items()]
     results["families"] = [asdict(summary) for summary in summaries]
-    results["host_us"] = report.medians(
+    results["host_us"] = tables.medians(
         (side.name, side.host_us) for side in sides if side.name == OURS.name or not side.is_ours
     )
-    results["first_call_s"] = report.medians(first_calls)
-    results["cliffs"] = report.cliffs(rows)
+    results["first_call_s"] = tables.medians(first_calls)
+    results["cliffs"] = tables.cliffs(measurements)
 
     if summaries:
-        _say("\n".join(["", report.FAMILY_HEADER, *map(report.summary_text, summaries), ""]))
+        _say("\n".join(["", tables.FAMILY_HEADER, *map(tables.summary_text, summaries), ""]))
     if results["host_us"]:
-        _say(report.medians_text("Host time a call, median", results["host_us"], "us"))
+        _say(tables.medians_text("Host time a call, median", results["host_us"], "us"))
     if results["first_call_s"]:
-        _say(report.medians_text("First call on an empty cache, median", results["first_call_s"], "s"))
+        _say(tables.medians_text("First call on an empty cache, median", results["first_call_s"], "s"))
     errors = [(name, error) for name, error in first_calls if isinstance(error, str)]
     for name, error in errors:
-        _say(report.error_line(f"A first call of {name}", error))
-    if any(row.family.endswith("sweep") for row in rows):
+        _say(tables.error_line(f"A first call of {name}", error))
+    if any(measured.family.endswith("sweep") for measured in measurements):
         _say("\n    ".join([f"Cliffs in M: {len(results['cliffs'])}", *results["cliffs"]]))
     return sum(side.is_ours and bool(side.error) for side in sides) + sum(name == OURS.name for name, _ in errors)
 
@@ -131,7 +131,7 @@ def run(args: argparse.Namespace) -> int:
     _say(f"Peer: {peer or f'cuBLASLt with one scale a tensor, for dense cases only ({no_peer})'}")
 
     cases = _cases(args, names)
-    rows: list[Row] = []
+    measurements: list[Measurement] = []
     results: dict[str, Any] = {
         "version": FORMAT_VERSION,
         "device": gpu_runtime.device.name,
@@ -149,16 +149,18 @@ def run(args: argparse.Namespace) -> int:
     _say(f"Roofline: {roofline.read_gb_s:.0f} GB/s (measured read) and {roofline.tflops:.0f} TFLOPS")
 
     try:
-        _say(f"\n{report.HEADER}")
+        _say(f"\n{tables.HEADER}")
         for family, case in cases:
-            if rows and rows[-1].family != family:
+            if measurements and measurements[-1].family != family:
                 torch.cuda.empty_cache()  # the allocator cannot give back the memory of old graphs during a capture
-            rows.append(measure(family, case, bool(peer), roofline))
-            _say(report.row_text(rows[-1]))
-        failures = _conclude(rows, results)
-    finally:  # a run that is cut short keeps its rows
+            measurements.append(measure(family, case, bool(peer), roofline))
+            _say(tables.case_text(measurements[-1]))
+        failures = _conclude(measurements, results)
+    finally:  # a run that is cut short keeps its measurements
         if args.json:
-            args.json.write_text(json.dumps(results | {"rows": [asdict(row) for row in rows]}, indent=1) + "\n")
+            args.json.write_text(
+                json.dumps(results | {"rows": [asdict(measured) for measured in measurements]}, indent=1) + "\n"
+            )
     if emulated:
         _say(notice)
     if failures:

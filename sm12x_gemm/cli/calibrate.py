@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from ..bench import calibrator
 from ..core import build, calibration, runtime
 from ..prewarm import inputs
+from ..tuning import calibrator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

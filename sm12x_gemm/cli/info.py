@@ -13,7 +13,7 @@ import torch
 
 from ..base.environment import VARIABLES, environment, unknown_variables
 from ..base.gpus import GPUS, gpu_for
-from ..core import build, calibration, tuning
+from ..core import build, calibration, tuned_plans
 from ..jit import cache, driver, nvrtc
 from . import USER_ERRORS
 
@@ -86,9 +86,9 @@ def _cache() -> Iterator[str]:
 
 
 def _tuning() -> Iterator[str]:
-    file = tuning.path()
+    file = tuned_plans.path()
     if file and (file.exists() or environment().tuning):
-        gpus = [choice.gpu for choice in tuning.read(file)]
+        gpus = [choice.gpu for choice in tuned_plans.read(file)]
         yield f"{file}: " + (", ".join(f"{gpus.count(gpu)} plans for {gpu}" for gpu in sorted(set(gpus))) or "no plans")
     else:
         yield "none. `sm12x-gemm tune` finds faster plans for this card"

@@ -11,7 +11,7 @@ import torch
 
 from ..base.environment import environment
 from ..base.gpus import GPUS, MAX_CLUSTER, Gpu, gpus_named
-from ..core import build, calibration, clusters, planner, probe, runtime, tuning
+from ..core import build, calibration, clusters, planner, probe, runtime, tuned_plans
 from ..core.plan import Target
 from ..jit.source import Source
 from ..prewarm import inputs
@@ -58,7 +58,7 @@ def _rows(wanted: inputs.Inputs, card: Gpu, target: Target, max_cluster: int) ->
     work, has_clusters = wanted.work(card, gpu), False
     for item in work:
         planned = [plan for each in figures for plan in planner.all_plans(item.problem, each)]
-        needed = dict.fromkeys((*planned, *tuning.all_tuned(item.problem, gpu)))
+        needed = dict.fromkeys((*planned, *tuned_plans.all_tuned(item.problem, gpu)))
         has_clusters |= any(plan.cluster > 1 for plan in needed)
         yield Row(card.name, item.name, item.problem.describe(), [plan.source(target) for plan in needed])
     if work and card.is_sm12x:

@@ -4,11 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from ..bench import calibrator, markdown
-from ..bench.checkup import Checkup
-from ..bench.isolation import Worker
+from ..checkup import markdown
+from ..checkup.isolation import Worker
+from ..checkup.steps import Checkup
 from ..core import runtime, support
 from ..prewarm import inputs
+from ..tuning import calibrator
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,10 +6,10 @@ import time
 
 import torch
 
-from ..bench import tuner
-from ..core import build, runtime, tuning
+from ..core import build, runtime, tuned_plans
 from ..core.problem import Problem
 from ..prewarm import inputs
+from ..tuning import tuner
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -42,8 +42,8 @@ def _report(span: tuner.Span, result: tuner.Result) -> None:
 def run(args: argparse.Namespace) -> int:
     start, wanted, device = time.perf_counter(), inputs.Inputs(args), runtime.current_device()
     gpu_runtime = runtime.runtime_for(device)
-    file = args.output or tuning.path() or build.required_cache_dir()
-    tuning.update(file, {})  # fails now, not after the work, if it cannot be read or written
+    file = args.output or tuned_plans.path() or build.required_cache_dir()
+    tuned_plans.update(file, {})  # fails now, not after the work, if it cannot be read or written
 
     work = _spans(wanted, gpu_runtime, args.max_m)
     gpu_runtime.build_probes()
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     results = []
     for problem, spans in work.items():
         print(problem.describe())
-        changes: tuning.Changes = {}
+        changes: tuned_plans.Changes = {}
         for span in spans:
             try:
                 results.append(result := tuner.tune(span, gpu, device))
@@ -67,8 +67,10 @@ def run(args: argparse.Namespace) -> int:
             if not gpu.emulated_on:  # an older choice under ARCH:SMS would come back wherever the default has won
                 changes[gpu.name_by_size, span.top] = None
             key = gpu.stored_name, span.top
-            changes[key] = tuning.Choice(*key, result.from_m, tuning.plan_to_json(result.plan)) if result.plan else None
-        tuning.update(file, changes)
+            changes[key] = (
+                tuned_plans.Choice(*key, result.from_m, tuned_plans.plan_to_json(result.plan)) if result.plan else None
+            )
+        tuned_plans.update(file, changes)
     improved = sum(result.plan is not None for result in results)
     seconds = time.perf_counter() - start
     print(f"{gpu.stored_name}: {improved} of {len(results)} ranges improved, in {seconds:.0f} s: {file}")

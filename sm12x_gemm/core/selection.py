@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 from ..base.environment import environment
 from ..base.gpus import Gpu
-from . import planner, tuning
+from . import planner, tuned_plans
 from .plan import Plan
 from .problem import Problem
 from .runtime import Runtime
@@ -38,11 +38,11 @@ def planned(problem: Problem, runtime: Runtime) -> Plan:
 
 def best(problem: Problem, runtime: Runtime) -> Plan:
     """The tuned plan, or else the planner's."""
-    tuned = tuning.tuned(problem, runtime.gpu)
+    tuned = tuned_plans.tuned(problem, runtime.gpu)
     return tuned if tuned and runtime.can_launch(tuned) else planned(problem, runtime)
 
 
 def for_every_m(problem: Problem, runtime: Runtime) -> list[Plan]:
     """Every plan that `best` can return for `problem` at any number of rows, and the helpers that those need."""
     defaults = _usable(lambda gpu: planner.all_plans(problem, gpu), runtime.gpu, runtime)
-    return list(dict.fromkeys((*defaults, *filter(runtime.can_launch, tuning.all_tuned(problem, runtime.gpu)))))
+    return list(dict.fromkeys((*defaults, *filter(runtime.can_launch, tuned_plans.all_tuned(problem, runtime.gpu)))))

@@ -7,7 +7,7 @@ import torch
 from ..base.environment import environment
 from ..base.gpus import UnsupportedGpuError, gpu_for
 from ..jit import nvrtc
-from . import calibration, runtime, tuning
+from . import calibration, runtime, tuned_plans
 
 
 class Support(NamedTuple):
@@ -27,7 +27,7 @@ def for_capability(capability: tuple[int, int]) -> Support:
         gpu = gpu_for(capability, sms=1)
         nvrtc.working_compiler(gpu.arch)
         # A bad file would fail the first call.
-        tuning.in_force()
+        tuned_plans.in_force()
         calibration.in_force()
     except (ValueError, UnsupportedGpuError, nvrtc.NvrtcError) as error:
         return Support(False, str(error))

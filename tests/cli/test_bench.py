@@ -13,9 +13,9 @@ from calls import SMALL as SMALL_SIZES
 
 import sm12x_gemm
 from sm12x_gemm import bench, cli, reference, testing
-from sm12x_gemm.bench import benchmark, families, report, roofline, timing, workers
+from sm12x_gemm.bench import benchmark, families, roofline, tables, timing, workers
 from sm12x_gemm.bench.benchmark import Entrant
-from sm12x_gemm.bench.measure import Outcome, Row
+from sm12x_gemm.bench.measure import Measurement, Outcome
 from sm12x_gemm.cli import demo
 from sm12x_gemm.core import build
 from sm12x_gemm.testing.cases import spread
@@ -123,7 +123,7 @@ def test_each_library_gets_the_experts_at_its_own_alignment(simulated, peer):
     assert ours.b[0] is theirs.b[0]
 
 
-def test_every_sample_is_a_row(run_bench, monkeypatch):
+def test_every_sample_is_timed(run_bench, monkeypatch):
     assert [each.name for each in families.samples()] == list(testing.samples(testing.Sizes()))
     monkeypatch.setattr(families, "samples", lambda: [benchmark.Sample("quantiser", SMALL_SIZES)])
     status, results = run_bench("samples", "--no-peer")
@@ -181,9 +181,10 @@ def test_workers_outlive_a_failure_and_first_calls_have_empty_caches(tmp_path):
 def test_cliffs():
     times = {1: 10, 2: 10, 3: 14, 4: 12, 8: 20}
     rows = [
-        Row("sweep", "", {"m": m, "n": 8, "k": 16}, 1, 1, 1, Outcome("", True, us), None) for m, us in times.items()
+        Measurement("sweep", "", {"m": m, "n": 8, "k": 16}, 1, 1, 1, Outcome("", True, us), None)
+        for m, us in times.items()
     ]
-    assert report.cliffs(rows) == [
+    assert tables.cliffs(rows) == [
         "8x16: M = 3 takes 1.40 times as long as M = 2 before it",
         "8x16: M = 3 takes 1.17 times as long as the larger M = 4",
     ]

@@ -13,15 +13,16 @@ from sm12x_gemm import is_supported, testing
 from sm12x_gemm.base.costs import Costs
 from sm12x_gemm.base.formats import NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS, gpu_named
-from sm12x_gemm.bench import Benchmark, benchmark, calibrator, fitting, gemm, roofline, timing, trials, tuner
+from sm12x_gemm.bench import Benchmark, benchmark, gemm, roofline, timing
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, calibration, clusters, manifest, planner, runtime, selection, tuning
+from sm12x_gemm.core import build, calibration, clusters, manifest, planner, runtime, selection, tuned_plans
 from sm12x_gemm.core.calibration import Calibration
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
 from sm12x_gemm.ops.moe.problem import MoeProblem
+from sm12x_gemm.tuning import calibrator, fitting, trials, tuner
 
 ROW = gpu_named("sm_120:132")
 CHANGED = {"stream_cluster_us": 2.1, "stream_trip_us": 0.9, "l2_bytes_per_us": 30e3, "split_epilogue_us": 1.6}
@@ -207,9 +208,9 @@ def test_what_is_tuned_under_emulation_serves_that_emulation_alone(calibrate, st
     monkeypatch.setattr(planner, "candidates", lambda *_: (fast,))
     held = start(GPUS["h100"])
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0
-    assert [choice.gpu for choice in tuning.read(tuning.path())] == ["sm_120:132 on h100"]
+    assert [choice.gpu for choice in tuned_plans.read(tuned_plans.path())] == ["sm_120:132 on h100"]
     assert selection.best(problem, held) == fast
-    assert tuning.tuned(problem, ROW) is None and tuning.tuned(problem, GPUS["h100"]) is None
+    assert tuned_plans.tuned(problem, ROW) is None and tuned_plans.tuned(problem, GPUS["h100"]) is None
 
 
 # ---- The file, and planning with it
@@ -287,8 +288,8 @@ def test_arch_and_sms_still_serve_a_card_that_has_a_row(file, prewarm, start):
     assert not sources_of(card) <= prewarm("rtx-5070-ti")
     assert sources_of(card) <= prewarm("sm_120:70")
     plan = planner.candidates(PROBLEM, card)[1]
-    tuning.write(tuning.path(), [tuning.Choice("sm_120:70", PROBLEM, 9, tuning.plan_to_json(plan))])
-    assert tuning.tuned(PROBLEM, card) == plan
+    tuned_plans.write(tuned_plans.path(), [tuned_plans.Choice("sm_120:70", PROBLEM, 9, tuned_plans.plan_to_json(plan))])
+    assert tuned_plans.tuned(PROBLEM, card) == plan
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

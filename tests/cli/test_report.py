@@ -15,13 +15,15 @@ from host import HostDevice, noting_data_ptr
 
 from sm12x_gemm import bench, cli, testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.bench import benchmark, checkup, isolation, markdown, roofline, timing, trials
-from sm12x_gemm.bench.isolation import Failure, Worker
+from sm12x_gemm.bench import benchmark, roofline, timing
+from sm12x_gemm.checkup import isolation, markdown, steps
+from sm12x_gemm.checkup.isolation import Failure, Worker
 from sm12x_gemm.cli import report
 from sm12x_gemm.core import build, planner, runtime
 from sm12x_gemm.jit.driver import DriverError
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.testing import selftest
+from sm12x_gemm.tuning import trials
 
 CPU, GPU = torch.device("cpu"), GPUS["rtx-pro-6000"]
 SOUND, BROKEN = GemmProblem(1, 128, 256), GemmProblem(300, 192, 256)  # a stream kernel and a tile kernel run these
@@ -77,7 +79,7 @@ def run_report(simulated, monkeypatch, tmp_path):
     monkeypatch.setattr(trials, "trials", lambda gpu: {p: [planner.plan(p, GPU)] for p in (BROKEN, SOUND)})
     monkeypatch.setattr(trials, "UNSEEN", (replace(SOUND, m=2),))
     cases = [("decode", bench.Dense(p.m, p.n, p.k)) for p in (BROKEN, SOUND)]
-    monkeypatch.setattr(checkup, "cases", lambda device: cases)
+    monkeypatch.setattr(steps, "cases", lambda device: cases)
     return run
 
 
@@ -105,7 +107,7 @@ def test_probes_that_crash_leave_the_rest_to_plain_plans_and_an_interrupt_keeps_
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(checkup.Checkup, "calibrate", interrupt)
+    monkeypatch.setattr(steps.Checkup, "calibrate", interrupt)
     status, text = run_report("probe")
     assert status == 130
     assert text.count("the process ended with Killed") == 2
@@ -132,14 +134,14 @@ def test_a_peer_that_faults_does_not_cost_our_times(monkeypatch):
         device = CPU
 
         def run(self, function, *arguments):
-            if function is checkup._measure:
-                return Failure("a trap", None, []) if arguments[2] else "our row"
-            return (True, "DeepGEMM 2") if function is checkup._peer else roofline.Roofline(1, 1)
+            if function is steps._measure:
+                return Failure("a trap", None, []) if arguments[2] else "our times"
+            return (True, "DeepGEMM 2") if function is steps._peer else roofline.Roofline(1, 1)
 
-    steps = checkup.Checkup(Scripted(), lambda name: None)
-    steps.benchmark(use_peer=True)
-    assert steps.findings.rows == ["our row"] * len(checkup.cases(CPU))
-    assert "benchmark: decode, 1 x 4096 x 7168, beside DeepGEMM" in steps.findings.failures
+    checkup = steps.Checkup(Scripted(), lambda name: None)
+    checkup.benchmark(use_peer=True)
+    assert checkup.findings.measurements == ["our times"] * len(steps.cases(CPU))
+    assert "benchmark: decode, 1 x 4096 x 7168, beside DeepGEMM" in checkup.findings.failures
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import manifest, planner, stored, tuning
+from sm12x_gemm.core import manifest, planner, stored, tuned_plans
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem
@@ -76,9 +76,14 @@ def test_a_weight_recorded_with_packed_scales_is_also_built_with_its_block_scale
 def test_tuning_runs_that_overlap_keep_each_others_results(tmp_path):
     file, problems = tmp_path / "tuning.json", [GemmProblem(16, n, 128) for n in range(1, 17)]
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda each: tuning.update(file, {("gb10", each): tuning.Choice("gb10", each, 9, {})}), problems))
-    tuning.update(file, {("gb10", problems[0]): None})
-    assert {choice.problem for choice in tuning.read(file)} == set(problems[1:])
+        list(
+            pool.map(
+                lambda each: tuned_plans.update(file, {("gb10", each): tuned_plans.Choice("gb10", each, 9, {})}),
+                problems,
+            )
+        )
+    tuned_plans.update(file, {("gb10", problems[0]): None})
+    assert {choice.problem for choice in tuned_plans.read(file)} == set(problems[1:])
 
 
 def test_another_user_can_read_a_cache_made_under_a_strict_umask(tmp_path, setenv):

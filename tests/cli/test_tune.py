@@ -6,11 +6,12 @@ import pytest
 from sm12x_gemm import get_theoretical_mk_alignment_for_contiguous_layout, testing
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.bench import Benchmark, tuner
+from sm12x_gemm.bench import Benchmark
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, manifest, planner, runtime, tuning
+from sm12x_gemm.core import build, manifest, planner, runtime, tuned_plans
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
+from sm12x_gemm.tuning import tuner
 
 GPU = GPUS["rtx-5090"]
 PROBLEM = GemmProblem(16, 64, 256)
@@ -20,7 +21,7 @@ PACKED = ScaleFormat("packed", 1, 128)
 @pytest.fixture(autouse=True)
 def file(tmp_path, setenv):
     setenv(TUNING=tmp_path / "tuning.json")
-    tuning.write(tmp_path / "tuning.json", [])
+    tuned_plans.write(tmp_path / "tuning.json", [])
     return tmp_path / "tuning.json"
 
 
@@ -29,23 +30,25 @@ def rival(problem, gpu):
 
 
 def store(file, problem=PROBLEM, gpu=GPU, from_m=9, **changes):
-    tuning.write(file, [tuning.Choice(gpu.name, problem, from_m, tuning.plan_to_json(rival(problem, gpu)) | changes)])
+    tuned_plans.write(
+        file, [tuned_plans.Choice(gpu.name, problem, from_m, tuned_plans.plan_to_json(rival(problem, gpu)) | changes)]
+    )
     return rival(problem, gpu)
 
 
 def test_a_stored_plan_serves_its_range_on_its_card_alone(file):
     plan = store(file)
-    assert [tuning.tuned(replace(PROBLEM, m=m), GPU) for m in (8, 9, 16, 17)] == [None, plan, plan, None]
-    assert tuning.tuned(PROBLEM, GPUS["rtx-pro-6000"]) is None
+    assert [tuned_plans.tuned(replace(PROBLEM, m=m), GPU) for m in (8, 9, 16, 17)] == [None, plan, plan, None]
+    assert tuned_plans.tuned(PROBLEM, GPUS["rtx-pro-6000"]) is None
     for change in (dict(n=128), dict(sfa=PACKED), dict(invariant=True)):
-        assert tuning.tuned(replace(PROBLEM, **change), GPU) is None
+        assert tuned_plans.tuned(replace(PROBLEM, **change), GPU) is None
 
 
 @pytest.mark.parametrize("change", [{"stages": 99}, {"block_m": "1; }"}, {"kernel": "../probe"}, {"new_field": 1}])
 def test_a_plan_that_is_not_offered_is_passed_over(file, change):
     store(file, **change)
     with pytest.warns(UserWarning, match="does not offer"):
-        assert tuning.tuned(PROBLEM, GPU) is None
+        assert tuned_plans.tuned(PROBLEM, GPU) is None
 
 
 @pytest.mark.parametrize(
@@ -60,10 +63,10 @@ def test_a_plan_that_is_not_offered_is_passed_over(file, change):
 def test_a_bad_file_is_an_error_if_named_and_a_warning_if_not(file, setenv, content, message):
     file.write_text(json.dumps(content))
     with pytest.raises(ValueError, match=f"SM12X_GEMM_TUNING.*{message}"):
-        tuning.tuned(PROBLEM, GPU)
+        tuned_plans.tuned(PROBLEM, GPU)
     setenv(TUNING=None, CACHE_DIR=file.parent)
     with pytest.warns(UserWarning, match=f"running untuned.*{message}"):
-        assert tuning.tuned(PROBLEM, GPU) is None
+        assert tuned_plans.tuned(PROBLEM, GPU) is None
 
 
 def test_prewarm_builds_tuned_plans_of_every_alignment(file, setenv, tmp_path, monkeypatch):
@@ -74,7 +77,7 @@ def test_prewarm_builds_tuned_plans_of_every_alignment(file, setenv, tmp_path, m
     monkeypatch.setattr(build, "build_all", lambda given, *_, **__: sources.extend(given) or build.Counts(0, 0))
     assert main(["prewarm", "--manifest", str(tmp_path / "run"), "--gpu", GPU.name]) == 0
     assert plan.source(Target.of(GPU.arch)) in sources
-    assert tuning.tuned(replace(problem, alignment=64), GPU) is None
+    assert tuned_plans.tuned(replace(problem, alignment=64), GPU) is None
 
 
 def test_spans_cover_every_m_once():
@@ -152,7 +155,7 @@ def test_later_calls_run_what_tune_stored(simulated, file, setenv, tmp_path, mon
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0
     assert "10.0 ->       5.0 us" in capsys.readouterr().out
-    assert [choice.gpu for choice in tuning.read(file)] == ["h20", gpu.name]
+    assert [choice.gpu for choice in tuned_plans.read(file)] == ["h20", gpu.name]
     launches.clear()
     testing.dense(3, 64, 256, simulated).run()
     assert launches == [fast]
@@ -165,4 +168,4 @@ def test_tune_on_the_gpu(device, file, setenv, capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "->" in line]
     assert lines
     assert all(1 < float(line[4]) <= float(line[2]) < 1000 for line in lines)
-    assert len(tuning.read(file)) == sum("tuned" in line for line in lines)
+    assert len(tuned_plans.read(file)) == sum("tuned" in line for line in lines)

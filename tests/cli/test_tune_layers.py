@@ -6,16 +6,16 @@ import pytest
 from layer_calls import EXPERT_FORMS, FEW, FORMS, checked, experts
 
 from sm12x_gemm import testing
-from sm12x_gemm.bench import tuner
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, launch, manifest, planner, runtime, tuning
+from sm12x_gemm.core import build, launch, manifest, planner, runtime, tuned_plans
 from sm12x_gemm.ops.gemm.problem import GemmProblem
+from sm12x_gemm.tuning import tuner
 
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, setenv):
     setenv(TUNING=tmp_path / "tuning.json", RECORD=tmp_path / "run", EMULATE=None)
-    tuning.write(tmp_path / "tuning.json", [])
+    tuned_plans.write(tmp_path / "tuning.json", [])
     return tmp_path / "tuning.json"
 
 
@@ -86,6 +86,6 @@ def test_tune_on_the_gpu(device, file, capsys):
     assert main(["tune", "--manifest", str(file.with_name("run")), "--max-m", "32"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "->" in line]
     assert len(lines) == 2 + 4 * 3
-    assert len(tuning.read(file)) == sum("tuned" in line for line in lines)
+    assert len(tuned_plans.read(file)) == sum("tuned" in line for line in lines)
     for case in cases:
         checked(case)

@@ -8,7 +8,7 @@ from host import HostDevice
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import build, clusters, planner, runtime, selection, tuning
+from sm12x_gemm.core import build, clusters, planner, runtime, selection, tuned_plans
 from sm12x_gemm.jit.driver import DriverError
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
@@ -83,8 +83,8 @@ def test_plans_keep_within_what_the_card_can_launch(start, options, largest, rea
 
 
 def test_a_call_is_right_without_clusters_even_if_its_tuned_plan_has_one(start, setenv, simulated, launches, tmp_path):
-    choice = tuning.Choice(GPU.name, NARROW, 1, tuning.plan_to_json(planner.plan(NARROW, GPU)))
-    tuning.write(tmp_path / "tuning.json", [choice])
+    choice = tuned_plans.Choice(GPU.name, NARROW, 1, tuned_plans.plan_to_json(planner.plan(NARROW, GPU)))
+    tuned_plans.write(tmp_path / "tuning.json", [choice])
     setenv(TUNING=tmp_path / "tuning.json")
     start(Card(fault="launch"))
     case = testing.dense(NARROW.m, NARROW.n, NARROW.k, simulated)

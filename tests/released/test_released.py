@@ -14,7 +14,7 @@ import pytest
 from sm12x_gemm.base.environment import VARIABLES
 from sm12x_gemm.base.gpus import gpu_named
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import calibration, manifest, stored, tuning
+from sm12x_gemm.core import calibration, manifest, stored, tuned_plans
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
@@ -101,11 +101,11 @@ def test_each_of_its_tuned_plans_is_used_or_passed_over_with_a_warning(release, 
         for m in (entry["from_m"], problem.m):
             with warnings.catch_warnings(record=True) as warned:
                 warnings.simplefilter("always")
-                plan = tuning.tuned(replace(problem, m=m), gpu_named(entry["gpu"]))
+                plan = tuned_plans.tuned(replace(problem, m=m), gpu_named(entry["gpu"]))
             assert ["does not offer" in str(each.message) for each in warned] == ([] if plan else [True])
             if plan:
                 settings = {name: value for name, value in entry["plan"].items() if not isinstance(value, dict)}
-                assert settings.items() <= tuning.plan_to_json(plan).items()
+                assert settings.items() <= tuned_plans.plan_to_json(plan).items()
                 used.add(plan.kernel)
     # Both GEMM kernels still exist, so a reader that matched no stored plan at all would be at fault.
     assert used >= {"stream_gemm", "tile_gemm"}
@@ -115,7 +115,7 @@ def test_a_later_tuning_run_keeps_all_its_choices_even_those_whose_kernel_is_gon
     before = choices_in(release / "tuning.json")
     before[0]["plan"] = {"kernel": "one_that_is_gone", "a_field_that_is_gone": 1}
     (file := tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "choices": before}))
-    tuning.update(file, {})
+    tuned_plans.update(file, {})
     for old, new in zip(before, choices_in(file), strict=True):
         assert stored.problem_from_json(old.pop("problem")) == stored.problem_from_json(new.pop("problem"))
         assert old == new

@@ -7,26 +7,26 @@ from typing import Any
 
 import torch
 
+from ..bench.attention import Attention, Topk
+from ..bench.benchmark import Benchmark
+from ..bench.gemm import EXPERT_SHAPES, Contiguous, Dense, Masked
+from ..bench.libraries import DEEP_GEMM, why_no_deep_gemm
+from ..bench.linear import Linear
+from ..bench.logits import Paged, Ragged
+from ..bench.measure import Measurement, measure
+from ..bench.moe import LAYERS, Moe
+from ..bench.roofline import Roofline, measure_roofline
 from ..core import probe
 from ..core.plan import Target
 from ..core.runtime import runtime_for
 from ..testing import selftest
-from . import calibrator
-from .attention import Attention, Topk
-from .benchmark import Benchmark
-from .gemm import EXPERT_SHAPES, Contiguous, Dense, Masked
+from ..tuning import calibrator
 from .isolation import Failure, Worker
-from .libraries import DEEP_GEMM, why_no_deep_gemm
-from .linear import Linear
-from .logits import Paged, Ragged
-from .measure import Row, measure
-from .moe import LAYERS, Moe
-from .roofline import Roofline, measure_roofline
 
 
 @dataclass
 class Findings:
-    """It is filled in step by step, so that a run that is cut short has something to show."""
+    """What a checkup has found. Each step adds to it, so that a run that is cut short has something to show."""
 
     machine: dict[str, str] = field(default_factory=dict)
     failures: dict[str, Failure] = field(default_factory=dict)  # by the name of the step
@@ -34,12 +34,12 @@ class Findings:
     calibration: calibrator.Result | None = None
     peer: str = "not looked for"
     roofline: Roofline | None = None
-    rows: list[Row] = field(default_factory=list)
+    measurements: list[Measurement] = field(default_factory=list)
     is_complete: bool = False
 
 
 def cases(device: torch.device) -> list[tuple[str, Benchmark]]:
-    """Some of the benchmark's, by family. None has more than 1 GB of weights."""
+    """The benchmarks that a report times, each with its family. None has more than 1 GB of weights."""
     (n, k), dense = EXPERT_SHAPES[0], {1: "decode", 16: "decode", 64: "between", 128: "batch", 4096: "prefill"}
     return [
         *((family, Dense(m, *shape, device=device)) for m, family in dense.items() for shape in EXPERT_SHAPES),
@@ -64,7 +64,7 @@ def _largest_cluster(device: torch.device) -> int:
 
 
 def _assume(device: torch.device, block_scaled: bool, max_cluster: int) -> None:
-    """A probe that faults would otherwise do so again in every step."""
+    """Gives a new process the probes' verdicts, since a probe that faults would otherwise do so in every step."""
     runtime = runtime_for(device)
     runtime.target = Target(runtime.card.arch, block_scaled and runtime.card.is_sm12x)
     runtime.max_cluster = max_cluster
@@ -76,7 +76,7 @@ def _peer() -> tuple[bool, str]:
     return True, f"DeepGEMM {getattr(DEEP_GEMM.module, '__version__', '')}".strip()
 
 
-def _measure(family: str, case: Benchmark, with_deep_gemm: bool, roofline: Roofline) -> Row:
+def _measure(family: str, case: Benchmark, with_deep_gemm: bool, roofline: Roofline) -> Measurement:
     torch.cuda.empty_cache()  # the allocator cannot give back the memory of old graphs during a capture
     return measure(family, case, with_deep_gemm, roofline)
 
@@ -124,12 +124,12 @@ class Checkup:
         with_deep_gemm, found.peer = peer or (False, "cuBLASLt with one scale a tensor, for dense cases only")
         found.roofline = self.step("benchmark: the roofline", measure_roofline, device)
         for family, case in cases(device) if found.roofline else ():
-            name, row = f"benchmark: {family}, {case.label}", None
+            name, measured = f"benchmark: {family}, {case.label}", None
             # A peer that faults must not cost this library its times.
             if with_deep_gemm and case.runs_on_deep_gemm:
-                row = self.step(f"{name}, beside DeepGEMM", _measure, family, case, True, found.roofline)
-            if row := row or self.step(name, _measure, family, case, False, found.roofline):
-                found.rows.append(row)
+                measured = self.step(f"{name}, beside DeepGEMM", _measure, family, case, True, found.roofline)
+            if measured := measured or self.step(name, _measure, family, case, False, found.roofline):
+                found.measurements.append(measured)
 
     def run(self, jobs: int | None, use_peer: bool) -> None:
         try:

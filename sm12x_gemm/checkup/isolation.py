@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 
+from ..bench.workers import process_context
 from ..core.plan import Plan
 from ..core.runtime import runtime_for
 from ..jit.driver import Launcher
-from .workers import process_context
 
 # How long a process may be silent: while one kernel runs, and otherwise, as while it compiles.
 KERNEL_SECONDS, STEP_SECONDS = 30.0, 900.0

@@ -9,13 +9,13 @@ import torch
 from .. import testing
 from ..base.formats import FEW_TOKENS
 from ..base.settings import get_theoretical_mk_alignment_for_contiguous_layout
+from ..bench.benchmark import Benchmark
+from ..bench.gemm import Gemm, Routed
+from ..bench.libraries import Library
+from ..bench.linear import Linear
 from ..ops.gemm.plan import is_contiguous
 from ..ops.gemm.problem import GemmProblem
 from . import tuner
-from .benchmark import Benchmark
-from .gemm import Gemm, Routed
-from .libraries import Library
-from .linear import Linear
 from .tuner import Span, doubling
 
 MAX_MASKED_ROWS = 256  # the layout is for decoding
@@ -29,7 +29,7 @@ def _suits_linear(problem: GemmProblem) -> bool:
 
 @tuner.can_tune.register
 def _can_tune(problem: GemmProblem) -> bool:
-    """FP8 activations and a plain bf16 output: what serving sends, and what the benchmark's cases can stand for."""
+    """A tuned GEMM has FP8 activations and a plain bf16 output, as serving sends and as the timed cases have."""
     plain = GemmProblem(1, 1, 1)
     return (
         problem.sfa is not None
@@ -45,7 +45,7 @@ def _can_tune(problem: GemmProblem) -> bool:
 
 
 def _live_rows(problem: GemmProblem) -> int:
-    """In a contiguous layout, where clients leave room for the padding of every expert that could have a row."""
+    """The real rows of a contiguous layout, whose clients leave room to pad every expert that could have a row."""
     return max(problem.m // problem.alignment, problem.m - problem.groups * (problem.alignment - 1))
 
 
@@ -87,7 +87,7 @@ class _Contiguous(_InFormats, Routed):
 
 @dataclass(frozen=True)
 class _EqualGroups(_InFormats):
-    """Dense, batched or masked, with m rows in every group."""
+    """A dense, batched or masked GEMM with m rows in every group."""
 
     n: int
     k: int

@@ -12,11 +12,11 @@ import torch
 
 from .. import testing
 from ..base.gpus import Gpu
+from ..bench import timing
+from ..bench.benchmark import Benchmark
 from ..core import planner
 from ..core.plan import Plan
 from ..core.problem import Problem
-from . import timing
-from .benchmark import Benchmark
 
 SCREENING_ROUNDS = 3
 
@@ -25,12 +25,12 @@ SCREENING_ROUNDS = 3
 class Span:
     """A range of m that gets one plan: the fastest at its top, for as far down as it beats the default."""
 
-    top: Any  # a Problem that is tunable
+    top: Any  # the tunable Problem at the largest m of the range
     rows: range
 
     @property
     def lower(self) -> list[Any]:
-        """Where the winner is timed again, going down."""
+        """The smaller problems on which the winner is timed again, the largest first."""
         points = {self.rows[len(self.rows) // 2], self.rows[0]} - {self.top.m}
         return [replace(self.top, m=m) for m in sorted(points, reverse=True)]
 
@@ -59,7 +59,7 @@ def spans(problem: Problem, max_m: int) -> Iterator[Span]:
 
 @singledispatch
 def benchmark_for(problem: Problem, device: torch.device) -> Benchmark:
-    """One whose call has a launch for `problem`."""
+    """A benchmark whose call has a launch for `problem`."""
     raise NotImplementedError(f"no benchmark is registered for {type(problem).__name__}")
 
 
@@ -73,7 +73,7 @@ def microseconds(benchmark: Benchmark, rivals: Sequence[Plan], rounds: int = tim
 
 @dataclass
 class Result:
-    """For one range of m. The times are at its top; `plan` is None if the default stays."""
+    """What tuning found for one range of m. The times are at its top, and `plan` is None if the default stays."""
 
     default_us: float = 0
     tuned_us: float = 0

@@ -1,4 +1,4 @@
-"""Rows to figures, and both to text."""
+"""Sums up measurements by family, finds the cliffs in a sweep, and prints both as tables."""
 
 import statistics
 import textwrap
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from .libraries import OURS
-from .measure import Row
+from .measure import Measurement
 
 # The sweep's limits: on the time of an M over that of any larger one, and over that of the one before it.
 MAX_OVER_LARGER, MAX_STEP = 1.1, 1.3
@@ -49,12 +49,12 @@ def _ratio(top: float | None, bottom: float | None) -> float | None:
     return top / bottom if top and bottom else None
 
 
-def summarise(rows: Sequence[Row]) -> list[Summary]:
+def summarise(measurements: Sequence[Measurement]) -> list[Summary]:
     summaries = []
-    for family in dict.fromkeys(row.family for row in rows):
-        members = [row for row in rows if row.family == family]
-        speedups = [row.speedup for row in members if row.speedup]
-        pairs = [(row.peer, row.ours) for row in members if row.peer]
+    for family in dict.fromkeys(measured.family for measured in measurements):
+        members = [measured for measured in measurements if measured.family == family]
+        speedups = [measured.speedup for measured in members if measured.speedup]
+        pairs = [(measured.peer, measured.ours) for measured in members if measured.peer]
         summaries.append(
             Summary(
                 family,
@@ -65,9 +65,9 @@ def summarise(rows: Sequence[Row]) -> list[Summary]:
                 speedup_pdl_off=_mean(_ratio(peer.pdl_off_us, ours.pdl_off_us) for peer, ours in pairs),
                 speedup_pdl_on=_mean(_ratio(peer.pdl_on_us, ours.pdl_on_us) for peer, ours in pairs),
                 worst_speedup=min(speedups, default=None),
-                tflops=_mean(row.tflops for row in members),
-                gb_s=_mean(row.gb_s for row in members),
-                roofline_share=_mean(row.roofline_share for row in members),
+                tflops=_mean(measured.tflops for measured in members),
+                gb_s=_mean(measured.gb_s for measured in members),
+                roofline_share=_mean(measured.roofline_share for measured in members),
             )
         )
     return summaries
@@ -82,17 +82,19 @@ def medians(samples: Iterable[tuple[str, object]]) -> dict[str, float]:
     return {name: statistics.median(values) for name, values in numbers.items()}
 
 
-def cliffs(rows: Sequence[Row]) -> list[str]:
+def cliffs(measurements: Sequence[Measurement]) -> list[str]:
     """A sentence for each M of a sweep that breaks a limit."""
     curves: dict[str, list[tuple[int, float]]] = {}
     layers = set()  # each token brings experts of its own, so a layer's steps are not held to a limit
-    for row in rows:
-        if row.family == "sweep" and row.ours.best_us:
-            curves.setdefault(f"{row.shape['n']}x{row.shape['k']}", []).append((row.shape["m"], row.ours.best_us))
-        elif row.family == "layer-sweep" and row.ours.best_us:
-            tokens, _, layer = row.case.partition(" ")
+    for measured in measurements:
+        if measured.family == "sweep" and measured.ours.best_us:
+            curves.setdefault(f"{measured.shape['n']}x{measured.shape['k']}", []).append(
+                (measured.shape["m"], measured.ours.best_us)
+            )
+        elif measured.family == "layer-sweep" and measured.ours.best_us:
+            tokens, _, layer = measured.case.partition(" ")
             layers.add(layer := layer.removeprefix("x "))
-            curves.setdefault(layer, []).append((int(tokens), row.ours.best_us))
+            curves.setdefault(layer, []).append((int(tokens), measured.ours.best_us))
     found = []
     for shape, curve in curves.items():
         curve.sort()
@@ -110,7 +112,7 @@ def _cell(value: float | None, width: int, form: str) -> str:
     return f"{'-' if value is None else format(value, form):>{width}}"
 
 
-def _rates(item: Row | Summary) -> str:
+def _rates(item: Measurement | Summary) -> str:
     return _cell(item.tflops, 7, ".0f") + _cell(item.gb_s, 6, ".0f") + _cell(item.roofline_share, 5, ".0%")
 
 
@@ -118,16 +120,16 @@ def error_line(name: str, error: str) -> str:
     return f"    {name} failed: {textwrap.shorten(error, 300)}"
 
 
-def row_figures(row: Row) -> str:
-    times = [row.ours.pdl_off_us, row.ours.pdl_on_us]
-    times += [row.peer.pdl_off_us, row.peer.pdl_on_us] if row.peer else [None, None]
-    line = f"{row.family:18}{row.case:38}{''.join(_cell(us, 8, '.1f') for us in times)}{_cell(row.speedup, 8, '.2f')}"
-    return line + _rates(row)
+def figures_text(measured: Measurement) -> str:
+    times = [measured.ours.pdl_off_us, measured.ours.pdl_on_us]
+    times += [measured.peer.pdl_off_us, measured.peer.pdl_on_us] if measured.peer else [None, None]
+    cells = "".join(_cell(us, 8, ".1f") for us in times) + _cell(measured.speedup, 8, ".2f")
+    return f"{measured.family:18}{measured.case:38}{cells}{_rates(measured)}"
 
 
-def row_text(row: Row) -> str:
-    errors = [error_line(side.name, side.error) for side in (row.ours, row.peer) if side and side.error]
-    return "\n".join([row_figures(row), *errors])
+def case_text(measured: Measurement) -> str:
+    errors = [error_line(side.name, side.error) for side in (measured.ours, measured.peer) if side and side.error]
+    return "\n".join([figures_text(measured), *errors])
 
 
 def summary_text(summary: Summary) -> str:

@@ -9,10 +9,11 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 
 from ..base.environment import PREFIX, environment
+from ..bench import tables
 from ..core import build
 from ..core.plan import Plan
-from . import calibrator, report
-from .checkup import Findings
+from ..tuning import calibrator
+from .steps import Findings
 
 FORMAT_VERSION = 1
 MAX_ERROR_CHARACTERS = 600
@@ -65,9 +66,11 @@ def faults(found: Findings) -> dict[str, list[str]]:
     if found.calibration and found.calibration.wrong:
         wrong = found.calibration.wrong.items()
         listed["calibration: wrong results"] = [line for plan, error in wrong for line in (_brief(error), repr(plan))]
-    for row in found.rows:
-        if errors := [f"{o.name}: {_brief(o.error)}" for o in (row.ours, row.peer) if o and o.error and o.is_ours]:
-            listed.setdefault(f"benchmark: {row.family}, {row.case}", []).extend(errors)
+    for measured in found.measurements:
+        if errors := [
+            f"{o.name}: {_brief(o.error)}" for o in (measured.ours, measured.peer) if o and o.error and o.is_ours
+        ]:
+            listed.setdefault(f"benchmark: {measured.family}, {measured.case}", []).extend(errors)
     return listed
 
 
@@ -85,7 +88,7 @@ def _self_test(found: Findings) -> Iterator[str]:
 
 
 def _settings(plan: Plan) -> str:
-    """The numbers and switches, which with its problem tell the plan. Its repr would make the report too long."""
+    """A plan's numbers and switches, which tell it apart within its problem. A repr would make the report too long."""
     values = {field.name: getattr(plan, field.name) for field in fields(plan)}
     return " ".join([plan.kernel, *(f"{name}={int(v)}" for name, v in values.items() if v and isinstance(v, int))])
 
@@ -101,11 +104,11 @@ def _benchmark(found: Findings) -> Iterator[str]:
     lines = [f"Peer: {_brief(found.peer)}"]
     if found.roofline:
         lines.append(f"Roofline: {found.roofline.read_gb_s:.0f} GB/s (measured) and {found.roofline.tflops:.0f} TFLOPS")
-    lines += ["", report.HEADER, *map(report.row_figures, found.rows)]
-    lines += ["", report.FAMILY_HEADER, *map(report.summary_text, report.summarise(found.rows))]
-    for row in found.rows:
-        if row.peer and row.peer.error and not row.peer.is_ours:
-            lines.append(f"{row.peer.name} failed at {row.case}: {_brief(row.peer.error)}")
+    lines += ["", tables.HEADER, *map(tables.figures_text, found.measurements)]
+    lines += ["", tables.FAMILY_HEADER, *map(tables.summary_text, tables.summarise(found.measurements))]
+    for measured in found.measurements:
+        if measured.peer and measured.peer.error and not measured.peer.is_ours:
+            lines.append(f"{measured.peer.name} failed at {measured.case}: {_brief(measured.peer.error)}")
     yield _block(lines)
 
 
@@ -126,7 +129,7 @@ def _parts(found: Findings, warnings: Sequence[str]) -> Iterator[str]:
         yield from ("## Self-test", *_self_test(found))
     if found.calibration:
         yield from ("## Calibration", *_calibration(found.calibration))
-    if found.rows:
+    if found.measurements:
         yield from ("## Benchmark", *_benchmark(found))
 
 

@@ -12,13 +12,14 @@ import torch
 
 from ..base.environment import PREFIX, environment
 from ..base.gpus import Gpu
+from ..bench import roofline, timing
 from ..core import build, planner
 from ..core.calibration import Calibration
 from ..core.plan import Plan
 from ..core.runtime import runtime_for
 from ..ops.gemm.choice import GemmPlan
 from ..ops.gemm.problem import GemmProblem
-from . import fitting, roofline, timing, trials, tuner
+from . import fitting, trials, tuner
 from .fitting import Timing
 
 ROUNDS = 5

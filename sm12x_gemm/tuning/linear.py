@@ -1,0 +1,52 @@
+"""Which linear layers are tuned, over which ranges of rows, and on which operands."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import testing
+from ..base.formats import FEW_TOKENS, Quantising
+from ..bench.benchmark import Benchmark
+from ..bench.linear import Linear
+from ..ops.linear.problem import LinearProblem, Matrix
+from ..ops.linear.weight import could_have_whole_scales
+from ..ops.moe.problem import MoeProblem
+from . import tuner
+
+
+def format_of(matrix: Matrix) -> testing.WeightFormat:
+    return testing.WeightFormat(matrix.type, matrix.scales)
+
+
+def has_usual_scales(problem: LinearProblem | MoeProblem) -> bool:
+    """Whether the scales of the problem are contiguous, as those of the timed cases are."""
+    return problem.whole_scales == could_have_whole_scales(problem.matrix)
+
+
+@dataclass(frozen=True)
+class _ForProblem(Linear):
+    problem: LinearProblem = field(kw_only=True)
+
+    @property
+    def weight_format(self) -> testing.WeightFormat:
+        return format_of(self.problem.matrix)
+
+
+@tuner.can_tune.register
+def _can_tune(problem: LinearProblem) -> bool:
+    is_plain = problem.matrix.x_type == problem.out_type == "bf16" and problem.aligned
+    return is_plain and not problem.invariant and has_usual_scales(problem)
+
+
+@tuner.benchmark_for.register
+def _benchmark_for(problem: LinearProblem, device: torch.device) -> Benchmark:
+    quantises: Quantising = "prefill" if problem.only_few else False
+    return _ForProblem(
+        problem.m, problem.matrix.n, problem.matrix.k, quantize_input=quantises, problem=problem, device=device
+    )
+
+
+@tuner.spans.register
+def _spans(problem: LinearProblem, max_m: int) -> Iterator[tuner.Span]:
+    return tuner.doubling(problem, 1, min(max_m, FEW_TOKENS) if problem.only_few else max_m)

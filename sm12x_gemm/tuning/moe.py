@@ -1,0 +1,43 @@
+"""Which halves of expert layers are tuned, and on which operands."""
+
+from dataclasses import dataclass, field
+
+import torch
+
+from .. import testing
+from ..bench.benchmark import Benchmark
+from ..bench.moe import Moe
+from ..ops.moe.problem import MoeProblem
+from . import tuner
+from .linear import format_of, has_usual_scales
+
+
+@dataclass(frozen=True)
+class _ForProblem(Moe):
+    problem: MoeProblem = field(kw_only=True)
+
+    @property
+    def weight_format(self) -> testing.WeightFormat:
+        return format_of(self.problem.matrix)
+
+    def draw(self) -> testing.MoeCase:
+        case = super().draw()
+        case.options["activation"] = self.problem.activation or "silu"
+        return case
+
+
+@tuner.can_tune.register
+def _can_tune(problem: MoeProblem) -> bool:
+    matrix = problem.matrix
+    # The timed layer's other half gets the same format, and the call refuses rows of one packed word.
+    other_k = matrix.n // 2 if problem.activation else matrix.n
+    if matrix.scales and matrix.scales.type == "packed" and other_k <= 128:
+        return False
+    return not problem.invariant and matrix.x_type == "bf16" and has_usual_scales(problem)
+
+
+@tuner.benchmark_for.register
+def _benchmark_for(problem: MoeProblem, device: torch.device) -> Benchmark:
+    n, k = problem.matrix.n, problem.matrix.k
+    hidden, width = (k, n // 2) if problem.activation else (n, k)
+    return _ForProblem(problem.m, problem.experts, problem.top_k, hidden, width, problem=problem, device=device)
