@@ -1,9 +1,7 @@
-"""What planning knows about a GPU."""
+"""What planning knows about a GPU: its profile."""
 
 import re
 from dataclasses import dataclass, field, replace
-
-from .costs import Costs
 
 MAX_CLUSTER = 8  # the most blocks that CUDA promises a cluster on any GPU
 
@@ -14,6 +12,8 @@ class UnsupportedGpuError(RuntimeError):
 
 @dataclass(frozen=True, slots=True)
 class Gpu:
+    """A card's profile: the figures that its plans are chosen by."""
+
     name: str
     arch: str
     sms: int
@@ -21,7 +21,7 @@ class Gpu:
     l2_mb: int
     read_gb_s: float  # attainable, not the datasheet's
     fp8_tflops: float  # likewise
-    costs: Costs = field(default=Costs(), repr=False)
+    fitted_costs: tuple[tuple[str, float], ...] = field(default=(), repr=False)  # calibrated constants, by name
     max_cluster: int = MAX_CLUSTER  # the most blocks that a plan's cluster may have
     emulated_on: str | None = None  # the name of the card that runs these plans, if it is another
     before_calibration: "Gpu | None" = field(default=None, repr=False)  # set where the figures are the user's own
@@ -36,21 +36,21 @@ class Gpu:
 
     @property
     def stored_name(self) -> str:
-        """What files call it. Times taken under emulation must never be mistaken for the emulated card's."""
+        """The name of this profile in files. Times taken under emulation must never pass for the emulated card's."""
         return f"{self.name} on {self.emulated_on}" if self.emulated_on else self.name
 
     @property
     def names_in_tuning_files(self) -> tuple[str, ...]:
-        """The first has precedence. A card with a row of its own also takes what was stored for its ARCH:SMS."""
+        """The names whose choices serve this card, in order of precedence. The last is its ARCH:SMS."""
         return tuple(dict.fromkeys((self.stored_name, self.name, self.name_by_size)))
 
     def run_on(self, card: "Gpu") -> "Gpu":
-        """This row, as `card` emulates it."""
+        """This profile, as `card` emulates it."""
         return self if self.name == card.name else replace(self, emulated_on=card.name)
 
     @property
     def name_by_size(self) -> str:
-        """Its ARCH:SMS."""
+        """The card's ARCH:SMS, as in sm_120:48."""
         return f"{self.arch.removesuffix('a')}:{self.sms}"
 
     @property
@@ -62,15 +62,13 @@ class Gpu:
         return self.arch == "sm_90a"
 
 
-# Hopper merges its SMs' requests for a line of L2, and SM12x is not known to.
-_SM12X_COSTS = Costs(l2_bytes_per_us=60e3)
-_PRO_6000 = Gpu("rtx-pro-6000", "sm_120a", 188, 101376, 128, 1500, 750, _SM12X_COSTS)
-_RTX_5090 = Gpu("rtx-5090", "sm_120a", 170, 101376, 96, 1600, 660, _SM12X_COSTS)
+_PRO_6000 = Gpu("rtx-pro-6000", "sm_120a", 188, 101376, 128, 1500, 750)
+_RTX_5090 = Gpu("rtx-5090", "sm_120a", 170, 101376, 96, 1600, 660)
 # Each of these stands for every card with its architecture and number of SMs.
 _FLAGSHIPS = (
     _PRO_6000,
     _RTX_5090,
-    Gpu("gb10", "sm_121a", 48, 101376, 24, 250, 190, _SM12X_COSTS),
+    Gpu("gb10", "sm_121a", 48, 101376, 24, 250, 190),
     Gpu("h100", "sm_90a", 132, 232448, 50, 3114, 1450),
     Gpu("h20", "sm_90a", 78, 232448, 60, 3600, 280),
     # The rate of mma.sync, which is all that the kernels use on SM100.
@@ -103,7 +101,7 @@ GPUS = {gpu.name: gpu for gpu in (*_FLAGSHIPS, *_SMALLER_CARDS)}
 SM12X_NAMES = tuple(gpu.name for gpu in _FLAGSHIPS if gpu.is_sm12x)  # one for each kind of SM12x card
 MAX_SMS = 1024
 
-# Other cards' names, less the words below, and the ARCH:SMS or the row that each stands for.
+# Other cards' names, less the words below, and the ARCH:SMS or the profile that each stands for.
 _OTHER_NAMES = {
     **dict.fromkeys(("dgxspark", "spark"), "gb10"),
     **dict.fromkeys(("h200", "gh200", "h800"), "h100"),
@@ -124,7 +122,7 @@ _IDLE_WORDS = re.compile(
 
 
 def gpu_for(capability: tuple[int, int], sms: int, device_name: str = "") -> Gpu:
-    """The row of a card. One that has none goes by ARCH:SMS, and has the figures of a card with as many SMs.
+    """The profile of a card. A card that has none goes by ARCH:SMS, and has the figures of a card with as many SMs.
 
     Failing that, it has those of the nearest flagship, scaled by SM count.
     """
@@ -157,7 +155,7 @@ def _essence(name: str) -> str:
 
 
 def gpu_named(text: str) -> Gpu:
-    """A row by its own name, by the card's as nvidia-smi prints it, or by ARCH:SMS as in sm_120:48."""
+    """A profile by its own name, by the card's as nvidia-smi prints it, or by ARCH:SMS as in sm_120:48."""
     name = _essence(text)
     name = _OTHER_NAMES.get(name, name)
     for gpu in GPUS.values():
@@ -172,6 +170,6 @@ def gpu_named(text: str) -> Gpu:
 
 
 def gpus_named(text: str) -> list[Gpu]:
-    """Every row that a card of this name may get. ARCH:SMS also stands for the named cards of that size."""
+    """Every profile that a card of this name may get. ARCH:SMS also stands for the named cards of that size."""
     gpu = gpu_named(text)
     return [gpu, *(card for card in _SMALLER_CARDS if card.name_by_size == gpu.name)]

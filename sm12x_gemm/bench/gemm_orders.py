@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from .. import testing
-from ..base.axes import SUM_OF_PRODUCTS
 from ..base.integers import align
+from ..ops.gemm.axes import SUM_OF_PRODUCTS
 from ..testing import BF16
 from .benchmark import Benchmark, Entrant
 from .gemm import EXPERT_SHAPES, WEIGHT_SHAPES, Dense

@@ -13,7 +13,7 @@ from . import timing
 THREADS, LOADS = 256, 4
 READ_BYTES = 2 << 30
 
-# An H100's FP8 rate by its datasheet, and what mma.sync reaches there. Other cards use their row of the table.
+# An H100's FP8 rate by its datasheet, and what mma.sync reaches there. Other cards use their profile's.
 H100_TFLOPS, H100_MMA_SYNC_TFLOPS = 1979, 401
 
 

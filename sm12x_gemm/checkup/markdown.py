@@ -12,7 +12,7 @@ from ..base.environment import PREFIX, environment
 from ..bench import tables
 from ..core import build
 from ..core.plan import Plan
-from ..tuning import calibrator
+from ..tuning import calibrator, trials
 from .steps import Findings
 
 FORMAT_VERSION = 1
@@ -96,7 +96,7 @@ def _settings(plan: Plan) -> str:
 def _calibration(result: calibrator.Result) -> Iterator[str]:
     yield "It was not stored. `sm12x-gemm calibrate` stores one."
     yield _block(result.lines())
-    lines = (f"{calibrator.label(t.problem)}: {t.microseconds:.2f} {_settings(t.plan)}" for t in result.timings)
+    lines = (f"{trials.label(t.problem)}: {t.microseconds:.2f} {_settings(t.plan)}" for t in result.timings)
     yield _folded("The timings that were fitted, in microseconds", lines)
 
 

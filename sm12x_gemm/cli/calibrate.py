@@ -31,12 +31,12 @@ def run(args: argparse.Namespace) -> int:
     calibrator.require_plain_settings("calibrate")
     start, device = time.perf_counter(), runtime.current_device()
     gpu_runtime = runtime.runtime_for(device)
-    file = args.output or calibration.path() or build.required_cache_dir()
-    calibration.update(file)  # fails now, not after the work, if it cannot be read or written
+    file = args.output or calibration.FILE.path() or build.required_cache_dir()
+    calibration.FILE.update(file)  # fails now, not after the work, if it cannot be read or written
 
-    row, name = gpu_runtime.row, gpu_runtime.device.name
-    if row.emulated_on:
-        print(f"EMULATED: these are not {row.name}'s speeds, and what is stored is never used on that card.")
+    profile, name = gpu_runtime.profile, gpu_runtime.device.name
+    if profile.emulated_on:
+        print(f"EMULATED: these are not {profile.name}'s speeds, and what is stored is never used on that card.")
     result = calibrator.calibrate(device, _step, args.jobs)
     if result is None:
         raise ValueError("every plan gave a wrong result. Please report the output of `sm12x-gemm report`.")
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if (result.speedup or 0) < calibrator.LEAST_SPEEDUP:
         print("Nothing was stored, as the default plans are faster on this card.")
         return 0
-    calibration.update(file, calibration.Calibration.of(result.gpu, name))
-    print(f"{row.stored_name}: calibrated in {time.perf_counter() - start:.0f} s: {file}")
+    calibration.FILE.update(file, [calibration.Calibration.of(result.gpu, name)])
+    print(f"{profile.stored_name}: calibrated in {time.perf_counter() - start:.0f} s: {file}")
     print("Plans have changed, so prewarm again if you prewarm.")
     return 0

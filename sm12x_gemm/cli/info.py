@@ -86,17 +86,17 @@ def _cache() -> Iterator[str]:
 
 
 def _tuning() -> Iterator[str]:
-    file = tuned_plans.path()
+    file = tuned_plans.FILE.path()
     if file and (file.exists() or environment().tuning):
-        gpus = [choice.gpu for choice in tuned_plans.read(file)]
+        gpus = [choice.gpu for choice in tuned_plans.FILE.read(file)]
         yield f"{file}: " + (", ".join(f"{gpus.count(gpu)} plans for {gpu}" for gpu in sorted(set(gpus))) or "no plans")
     else:
         yield "none. `sm12x-gemm tune` finds faster plans for this card"
 
 
 def _calibration() -> Iterator[str]:
-    file = calibration.path()
-    cards = calibration.read(file) if file and (file.exists() or environment().calibration) else []
+    file = calibration.FILE.path()
+    cards = calibration.FILE.read(file) if file and (file.exists() or environment().calibration) else []
     if not cards:
         yield "none. `sm12x-gemm calibrate` fits the planner's estimates to this card"
     for card in cards:

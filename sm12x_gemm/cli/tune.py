@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _spans(wanted: inputs.Inputs, gpu_runtime: runtime.Runtime, max_m: int) -> dict[Problem, list[tuner.Span]]:
     spans = {}
-    for item in wanted.work(gpu_runtime.card, gpu_runtime.row):
+    for item in wanted.work(gpu_runtime.card, gpu_runtime.profile):
         if item.served and item.problem.is_tunable:
             if tuner.can_tune(item.problem):
                 spans[item.problem] = list(tuner.spans(item.problem, max_m))
@@ -42,8 +42,8 @@ def _report(span: tuner.Span, result: tuner.Result) -> None:
 def run(args: argparse.Namespace) -> int:
     start, wanted, device = time.perf_counter(), inputs.Inputs(args), runtime.current_device()
     gpu_runtime = runtime.runtime_for(device)
-    file = args.output or tuned_plans.path() or build.required_cache_dir()
-    tuned_plans.update(file, {})  # fails now, not after the work, if it cannot be read or written
+    file = args.output or tuned_plans.FILE.path() or build.required_cache_dir()
+    tuned_plans.FILE.update(file)  # fails now, not after the work, if it cannot be read or written
 
     work = _spans(wanted, gpu_runtime, args.max_m)
     gpu_runtime.build_probes()
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> int:
     results = []
     for problem, spans in work.items():
         print(problem.describe())
-        changes: tuned_plans.Changes = {}
+        choices, outdated = [], []
         for span in spans:
             try:
                 results.append(result := tuner.tune(span, gpu, device))
@@ -64,13 +64,13 @@ def run(args: argparse.Namespace) -> int:
                 print(f"  m {span.rows[0]} and up: not tuned, as the GPU has too little free memory")
                 break
             _report(span, result)
+            outdated.append((gpu.stored_name, span.top))
             if not gpu.emulated_on:  # an older choice under ARCH:SMS would come back wherever the default has won
-                changes[gpu.name_by_size, span.top] = None
-            key = gpu.stored_name, span.top
-            changes[key] = (
-                tuned_plans.Choice(*key, result.from_m, tuned_plans.plan_to_json(result.plan)) if result.plan else None
-            )
-        tuned_plans.update(file, changes)
+                outdated.append((gpu.name_by_size, span.top))
+            if result.plan:
+                plan = tuned_plans.plan_to_json(result.plan)
+                choices.append(tuned_plans.Choice(gpu.stored_name, span.top, result.from_m, plan))
+        tuned_plans.FILE.update(file, choices, outdated)
     improved = sum(result.plan is not None for result in results)
     seconds = time.perf_counter() - start
     print(f"{gpu.stored_name}: {improved} of {len(results)} ranges improved, in {seconds:.0f} s: {file}")

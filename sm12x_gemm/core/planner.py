@@ -1,4 +1,4 @@
-"""From a problem and a GPU's row to the kernel that runs it. No GPU is needed.
+"""From a problem and a GPU's profile to the kernel that runs it. No GPU is needed.
 
 An operation registers `plan` for its problem. It registers the others only where their defaults will not do.
 """
@@ -49,7 +49,7 @@ def overridden(problem: Problem, gpu: Gpu) -> Plan | None:
 
 
 def figures_for(problem: Problem, gpu: Gpu) -> Gpu:
-    """The row to rank plans by. A result that must not depend on the batch must not depend on a measurement either."""
+    """The profile to rank plans by. A batch-invariant result must not depend on a measurement either."""
     return gpu.uncalibrated if gpu.is_calibrated and problem == problem.batch_invariant() else gpu
 
 

@@ -1,4 +1,4 @@
-"""What the library holds for each GPU: its row, its loaded kernels and its prepared calls."""
+"""What the library holds for each GPU: its profile, its loaded kernels and its prepared calls."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,16 +31,16 @@ class Runtime:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.card = gpu_for(device.capability, device.sms, device.name)
-        self.row = (environment().emulate or self.card).run_on(self.card)  # the card that plans are made for
-        self.sms = min(self.row.sms, self.card.sms)
+        self.profile = (environment().emulate or self.card).run_on(self.card)  # the card that plans are made for
+        self.sms = min(self.profile.sms, self.card.sms)
         self.tensor_map = lru_cache(maxsize=1024)(device.tensor_map)
         self.functions: dict[Plan, Any] = {}
         self.warm: dict[Problem, Plan] = {}  # problems whose kernels for every M are loaded, and one of those
 
     @cached_property
     def gpu(self) -> Gpu:
-        """What planning goes by: the row, with this device's calibration if it has one."""
-        return calibration.applied(self.row, self.device.name)
+        """What planning goes by: the profile, with this device's calibration if it has one."""
+        return calibration.applied(self.profile, self.device.name)
 
     @contextmanager
     def planning_with(self, gpu: Gpu) -> Iterator[None]:
@@ -62,7 +62,7 @@ class Runtime:
         return plan.cluster == 1 or plan.cluster <= self.max_cluster
 
     def clamped(self, gpu: Gpu) -> Gpu:
-        """The row whose plans this device can all launch."""
+        """The profile whose plans this device can all launch."""
         return replace(gpu, max_cluster=self.max_cluster)
 
     def build_probes(self) -> None:
@@ -112,7 +112,7 @@ def _constant_while_traced(function: _Function) -> _Function:
 
 @_constant_while_traced
 def plans_for_sm12x(device: torch.device) -> bool:
-    return runtime_for(device).row.is_sm12x
+    return runtime_for(device).profile.is_sm12x
 
 
 @_constant_while_traced

@@ -20,7 +20,7 @@ def _usable(plans_for: Callable[[Gpu], Iterable[Plan]], gpu: Gpu, runtime: Runti
             fallbacks.append(runtime.clamped(gpu))
         else:
             usable.append(plan)
-    return usable + [plan for row in dict.fromkeys(fallbacks) for plan in _usable(plans_for, row, runtime)]
+    return usable + [plan for profile in dict.fromkeys(fallbacks) for plan in _usable(plans_for, profile, runtime)]
 
 
 def requested(problem: Problem, runtime: Runtime) -> Plan | None:

@@ -27,8 +27,8 @@ def for_capability(capability: tuple[int, int]) -> Support:
         gpu = gpu_for(capability, sms=1)
         nvrtc.working_compiler(gpu.arch)
         # A bad file would fail the first call.
-        tuned_plans.in_force()
-        calibration.in_force()
+        tuned_plans.FILE.in_force()
+        calibration.FILE.in_force()
     except (ValueError, UnsupportedGpuError, nvrtc.NvrtcError) as error:
         return Support(False, str(error))
     return Support(True)

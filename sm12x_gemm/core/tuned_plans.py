@@ -5,20 +5,15 @@ The file only ever selects among `planner.possible`: nothing in it reaches a ker
 
 import json
 import warnings
-from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from ..base.environment import environment
 from ..base.gpus import Gpu
-from ..jit.cache import locked, write_atomically
-from . import build, planner, stored
+from . import planner, stored
 from .plan import Plan
 from .problem import Problem
-
-VERSION = 1
+from .results_file import ResultsFile
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,25 +26,23 @@ class Choice:
     plan: dict[str, Any]
 
     @property
+    def key(self) -> tuple[str, Problem]:
+        return self.gpu, self.problem
+
+    @property
     def subject(self) -> tuple[str, Problem]:
         return self.gpu, self.problem.for_any_m()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self) | {"problem": stored.problem_to_json(self.problem)}
 
     def covers(self, problem: Any) -> bool:
         return bool(self.from_m <= problem.m <= self.problem.m and replace(problem, m=self.problem.m) == self.problem)
 
 
-# By card and problem, the new choice, or None to go back to the default.
-Changes = dict[tuple[str, Problem], Choice | None]
-
-
 def plan_to_json(plan: Plan) -> dict[str, Any]:
     fields: dict[str, Any] = json.loads(json.dumps({"kernel": plan.kernel, **asdict(plan)}))
     return fields
-
-
-def path() -> Path | None:
-    folder = build.cache_dir()
-    return environment().tuning or (folder / "tuning.json" if folder else None)
 
 
 def _choice_from_json(entry: object) -> Choice:
@@ -63,60 +56,14 @@ def _choice_from_json(entry: object) -> Choice:
     return Choice(entry["gpu"], problem, stored.decode(int, entry.get("from_m"), "from_m"), entry["plan"])
 
 
-def read(file: Path) -> list[Choice]:
-    content, where = stored.parse_object(stored.read_text(file), file), str(file)
-    try:
-        stored.check_version(content, VERSION, "a tuning file")
-        if not isinstance(content.get("choices"), list):
-            raise ValueError('"choices" must be a list')
-        choices = []
-        for number, entry in enumerate(content["choices"], 1):
-            where = f"{file}, choice {number}"
-            choices.append(_choice_from_json(entry))
-    except ValueError as error:
-        raise ValueError(f"{where}: {error}") from None
-    return choices
-
-
-def write(file: Path, choices: Iterable[Choice]) -> None:
-    entries = [asdict(choice) | {"problem": stored.problem_to_json(choice.problem)} for choice in choices]
-    lines = ",\n".join(map(json.dumps, entries))
-    write_atomically(file.resolve(), f'{{"version": {VERSION}, "choices": [\n{lines}\n]}}\n'.encode())
-    _read_once.cache_clear()
-
-
-def update(file: Path, changes: Changes) -> None:
-    """Applies `changes` to what the file holds now, which another run may have added to."""
-    file = file.resolve()
-    with locked(file.with_name(f"{file.name}.lock")):
-        held: Changes = {(choice.gpu, choice.problem): choice for choice in (read(file) if file.exists() else [])}
-        write(file, filter(None, (held | changes).values()))
-
-
-@lru_cache(maxsize=1)
-def _read_once(file: Path | None, named: bool) -> dict[tuple[str, Problem], list[Choice]]:
-    """A file that the user named must be good. The default one is like the cache: damage must not stop a server."""
-    by_subject: dict[tuple[str, Problem], list[Choice]] = {}
-    try:
-        for choice in read(file) if file and (named or file.exists()) else []:
-            by_subject.setdefault(choice.subject, []).append(choice)
-    except (ValueError, OSError) as error:
-        if named:
-            raise ValueError(f"SM12X_GEMM_TUNING: {error}") from None
-        warnings.warn(f"sm12x_gemm is running untuned: {error}", stacklevel=1)
-    return by_subject
-
-
-def in_force() -> dict[tuple[str, Problem], list[Choice]]:
-    """The choices of the file that calls read, by card and problem."""
-    return _read_once(path(), environment().tuning is not None)
+FILE = ResultsFile("tuning", "choice", "untuned", _choice_from_json)
 
 
 def _choices(problem: Problem, gpu: Gpu) -> list[Choice]:
     # A plan that is chosen by the number of rows would make a row's bits depend on that number.
     if not problem.is_tunable or problem == problem.batch_invariant():
         return []
-    by_subject = in_force()
+    by_subject = FILE.in_force()
     if not by_subject:
         return []
     shape = problem.for_any_m()
@@ -131,13 +78,20 @@ def _plan_stored_as(text: str, problem: Problem, gpu: Gpu) -> Plan | None:
     return next((plan for plan in offered if stored.is_stored_as(plan, fields) and plan.kernel == kernel), None)
 
 
-def _offered(choice: Choice, gpu: Gpu) -> Plan | None:
-    problem = choice.problem
-    if plan := _plan_stored_as(json.dumps(choice.plan), problem, gpu):
+@lru_cache(maxsize=1024)
+def _can_run(plan: Plan, problem: Problem, gpu: Gpu) -> bool:
+    return plan in planner.possible(problem, gpu)
+
+
+def _offered(choice: Choice, problem: Any, gpu: Gpu) -> Plan | None:
+    """The choice's plan, if it can run `problem`. The range of rows comes from a file, so it proves nothing."""
+    plan = _plan_stored_as(json.dumps(choice.plan), choice.problem, gpu)
+    if plan and _can_run(plan, problem, gpu):
         return plan
+    rows = f" at every size from {choice.from_m} to {choice.problem.m} rows" if plan else ""
     warnings.warn(
-        f"{path()} holds a plan for {problem.describe()} that this release does not offer, so the default is "
-        "used. Run `sm12x-gemm tune` again.",
+        f"{FILE.path()} holds a plan for {problem.describe()} that this release does not offer{rows}, so it is "
+        "passed over. Run `sm12x-gemm tune` again.",
         stacklevel=1,
     )
     return None
@@ -145,9 +99,10 @@ def _offered(choice: Choice, gpu: Gpu) -> Plan | None:
 
 def tuned(problem: Problem, gpu: Gpu) -> Plan | None:
     """The stored plan for `problem` on `gpu`, if there is one."""
-    return next((_offered(choice, gpu) for choice in _choices(problem, gpu) if choice.covers(problem)), None)
+    stored_plans = (_offered(choice, problem, gpu) for choice in _choices(problem, gpu) if choice.covers(problem))
+    return next(filter(None, stored_plans), None)
 
 
 def all_tuned(problem: Problem, gpu: Gpu) -> list[Plan]:
     """Every plan that `tuned` can return for `problem` at any m."""
-    return [plan for choice in _choices(problem, gpu) if (plan := _offered(choice, gpu))]
+    return [plan for choice in _choices(problem, gpu) if (plan := _offered(choice, choice.problem, gpu))]

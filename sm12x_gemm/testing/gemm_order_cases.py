@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from ..base import encoding
-from ..base.axes import EXPRESSIONS, SUM_OF_PRODUCTS, Axes
 from ..base.formats import ScaleFormat
 from ..base.integers import align, ceil_div
+from ..ops.gemm.axes import EXPRESSIONS, SUM_OF_PRODUCTS, Axes
 from .cases import Case, Device, Samples, Sizes, int32
 from .checker import Core, Guarded
 from .gemm_cases import GemmCase, dense

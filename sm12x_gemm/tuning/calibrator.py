@@ -4,7 +4,7 @@ All work on the GPU is done in steps. The caller says how to take one, so that t
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from statistics import geometric_mean
 from typing import Any
 
@@ -13,14 +13,14 @@ import torch
 from ..base.environment import PREFIX, environment
 from ..base.gpus import Gpu
 from ..bench import roofline, timing
-from ..core import build, planner
+from ..core import build, costs, planner
 from ..core.calibration import Calibration
 from ..core.plan import Plan
+from ..core.problem import Problem
 from ..core.runtime import runtime_for
-from ..ops.gemm.choice import GemmPlan
-from ..ops.gemm.problem import GemmProblem
 from . import fitting, trials, tuner
 from .fitting import Timing
+from .trials import label
 
 ROUNDS = 5
 # The calibrated plans' mean speed-up must be at least this. Under 1, since equal plans differ by the noise of a timing.
@@ -32,14 +32,14 @@ Step = Callable[..., Any]
 
 @dataclass(frozen=True, slots=True)
 class Comparison:
-    problem: GemmProblem
+    problem: Problem
     default_us: float
     calibrated_us: float
 
 
 @dataclass
 class Result:
-    gpu: Gpu  # the calibrated row
+    gpu: Gpu  # the calibrated profile
     timings: list[Timing]
     comparisons: list[Comparison] = field(default_factory=list)
     wrong: dict[Plan, str] = field(default_factory=dict)
@@ -53,7 +53,8 @@ class Result:
         before, after = self.gpu.uncalibrated, self.gpu
         yield f"{'figure':28}{'default':>10}{'calibrated':>12}"
         figures = [(name, getattr(before, name), getattr(after, name)) for name in ("read_gb_s", "l2_mb", "fp8_tflops")]
-        figures += [(name, old, getattr(after.costs, name)) for name, old in asdict(before.costs).items()]
+        fitted = costs.all_in_force(after)
+        figures += [(name, old, fitted[name]) for name, old in costs.all_in_force(before).items()]
         yield from (f"{name:28}{old:10.4g}{new:12.4g}" for name, old, new in figures)
         errors = "".join(
             f"{fitting.mean_error(gpu, self.timings):{width}.1%}" for gpu, width in ((before, 10), (after, 12))
@@ -65,13 +66,8 @@ class Result:
             yield f"The calibrated plans run at {self.speedup:.3f} times the speed of the default ones."
 
 
-def label(problem: GemmProblem) -> str:
-    form = " fp4" if problem.b_type == "e2m1" else f" from {problem.quantises}" if problem.quantises else ""
-    return f"{problem.m} x {problem.n} x {problem.k}{form}"
-
-
 def require_plain_settings(command: str, *also: str) -> None:
-    """Under these variables, other kernels or fewer SMs would be timed than the command says."""
+    """Refuses the variables under which other kernels or fewer SMs would be timed than the command says."""
     for name in ("batch_invariant", "num_sms", "kernel", "tile", "stages", "split", *also):
         if getattr(environment(), name):
             theirs = " or an engine's own switch for it" if name == "batch_invariant" else ""
@@ -81,13 +77,15 @@ def require_plain_settings(command: str, *also: str) -> None:
 
 
 def _measure_card(device: torch.device) -> tuple[Gpu, Calibration]:
-    """The row as it is, and with the figures that need no fit."""
+    """The card's profile as it is, and a calibration of it with only the figures that need no fit."""
     runtime = runtime_for(device)
     runtime.build_probes()
     build.build_all([roofline.reader_source(runtime.card.arch)])
-    row = runtime.clamped(runtime.row)
-    measured = replace(row, read_gb_s=roofline.measure_read_gb_s(device), l2_mb=max(1, runtime.device.l2_bytes >> 20))
-    return row, Calibration.of(measured, runtime.device.name)
+    profile = runtime.clamped(runtime.profile)
+    measured = replace(
+        profile, read_gb_s=roofline.measure_read_gb_s(device), l2_mb=max(1, runtime.device.l2_bytes >> 20)
+    )
+    return profile, Calibration.of(measured, runtime.device.name)
 
 
 def _compile(device: torch.device, needed: Iterable[Plan], jobs: int | None) -> None:
@@ -96,7 +94,7 @@ def _compile(device: torch.device, needed: Iterable[Plan], jobs: int | None) -> 
 
 
 def _time(
-    device: torch.device, gpu: Gpu, problem: GemmProblem, rivals: Sequence[GemmPlan]
+    device: torch.device, gpu: Gpu, problem: Problem, rivals: Sequence[Plan]
 ) -> tuple[list[Timing], dict[Plan, str]]:
     """The timings of the plans that are right, and what is wrong with the others."""
     benchmark, checks = tuner.benchmark_for(problem, device), tuner.Result()
@@ -107,12 +105,12 @@ def _time(
     return [Timing(problem, plan, us) for plan, us in zip(right, times, strict=True)], checks.wrong
 
 
-def _compare(device: torch.device, gpu: Gpu, problem: GemmProblem) -> tuple[Comparison, dict[Plan, str]]:
+def _compare(device: torch.device, gpu: Gpu, problem: Problem) -> tuple[Comparison, dict[Plan, str]]:
     benchmark, checks, graphs = tuner.benchmark_for(problem, device), tuner.Result(), []
-    for row in (gpu.uncalibrated, gpu):
-        plan = planner.plan(problem, row)
-        # Forced, since a tuned plan would otherwise take the place of both.
-        with runtime_for(device).planning_with(row), planner.forced(plan):
+    for profile in (gpu.uncalibrated, gpu):
+        plan = planner.plan(problem, profile)
+        # The plan is forced, since a tuned plan would otherwise take the place of both.
+        with runtime_for(device).planning_with(profile), planner.forced(plan):
             checks.is_right(benchmark, plan)
             graphs.append(benchmark.graph(pdl=True))
     default_us, calibrated_us = (time / benchmark.graph_length for time in timing.race(graphs))
@@ -120,11 +118,11 @@ def _compare(device: torch.device, gpu: Gpu, problem: GemmProblem) -> tuple[Comp
 
 
 def calibrate(device: torch.device, step: Step, jobs: int | None = None) -> Result | None:
-    """None if so many steps failed that there is nothing to fit."""
+    """Calibrates the card. The result is None if so many steps failed that there is nothing to fit."""
     if not (card := step("measuring the bandwidth", _measure_card, device)):
         return None
-    row, measured = card
-    start = measured.applied_to(row)
+    profile, measured = card
+    start = measured.applied_to(profile)
     wanted = trials.trials(start)
     step("compiling the trials", _compile, device, [plan for rivals in wanted.values() for plan in rivals], jobs)
     timings: list[Timing] = []
@@ -137,7 +135,7 @@ def calibrate(device: torch.device, step: Step, jobs: int | None = None) -> Resu
         return None
 
     result = Result(fitting.fit(start, timings), timings, wrong=wrong)
-    chosen = [planner.plan(problem, gpu) for problem in trials.UNSEEN for gpu in (row, result.gpu)]
+    chosen = [planner.plan(problem, gpu) for problem in trials.UNSEEN for gpu in (profile, result.gpu)]
     step("compiling the plans to compare", _compile, device, chosen, jobs)
     for problem in trials.UNSEEN:
         if compared := step(f"comparing at {label(problem)}", _compare, device, result.gpu, problem):

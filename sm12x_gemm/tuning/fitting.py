@@ -1,26 +1,28 @@
-"""Fits the constants of the GEMMs' cost model to timings. It needs no GPU.
+"""Fits the constants of the operations' cost models to timings. It needs no GPU.
 
-The unknowns are the logarithms of factors on a row's own constants, so all stay positive. Each is pulled gently towards
-a factor of 1, which is what a constant keeps if the timings say nothing about it.
+The unknowns are the logarithms of factors on a profile's own constants, so all stay positive. Each is pulled gently
+towards a factor of 1, which is what a constant keeps if the timings say nothing about it.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from math import exp, log
 from statistics import fmean, median
 
 import torch
 from torch import Tensor
 
-from ..base.costs import Costs
 from ..base.gpus import Gpu
-from ..ops.gemm.choice import GemmPlan
-from ..ops.gemm.costs import cost
-from ..ops.gemm.problem import GemmProblem
+from ..core import costs
+from ..core.plan import Plan
+from ..core.problem import Problem
 
 # All of these are natural logarithms of ratios.
 MISFIT = 0.04  # how far the model is expected to miss a timing. One that it misses by more counts for less
-COST_SPREAD, RATE_SPREAD = 0.7, 3.0  # how far a card is expected to lie from its row. Emulation moves the MMA rate most
+COST_SPREAD, RATE_SPREAD = (
+    0.7,
+    3.0,
+)  # how far a card may lie from its profile. Emulation moves the MMA rate most
 MAX_CHANGE = log(16)
 NUDGE, SETTLED = 1e-3, 3e-3  # the step of a numerical derivative, and the largest change that ends the search
 
@@ -32,13 +34,13 @@ DAMPINGS = (0, 3, 30, 300, 3000, 30000)
 
 @dataclass(frozen=True, slots=True)
 class Timing:
-    problem: GemmProblem
-    plan: GemmPlan
+    problem: Problem
+    plan: Plan
     microseconds: float
 
 
 def _errors(gpu: Gpu, timings: Sequence[Timing]) -> list[float]:
-    return [log(cost(each.plan, each.problem, gpu) / each.microseconds) for each in timings]
+    return [log(costs.estimate(each.plan, each.problem, gpu) / each.microseconds) for each in timings]
 
 
 def mean_error(gpu: Gpu, timings: Sequence[Timing]) -> float:
@@ -47,10 +49,10 @@ def mean_error(gpu: Gpu, timings: Sequence[Timing]) -> float:
 
 
 def _scaled(gpu: Gpu, changes: Tensor) -> Gpu:
-    """`changes` has an element for the MMA rate, and then one for each field of Costs."""
-    rate, *factors = changes.exp().tolist()
-    costs = {name: value * factor for (name, value), factor in zip(asdict(gpu.costs).items(), factors, strict=True)}
-    return replace(gpu, fp8_tflops=gpu.fp8_tflops * rate, costs=Costs(**costs))
+    """`gpu` with other figures. `changes` has an element for the MMA rate, and then one for each constant."""
+    (rate, *factors), constants = changes.exp().tolist(), costs.all_in_force(gpu)
+    scaled = {name: value * factor for (name, value), factor in zip(constants.items(), factors, strict=True)}
+    return replace(costs.changed(gpu, scaled), fp8_tflops=gpu.fp8_tflops * rate)
 
 
 def fit(gpu: Gpu, timings: Sequence[Timing]) -> Gpu:
@@ -61,10 +63,10 @@ def fit(gpu: Gpu, timings: Sequence[Timing]) -> Gpu:
     if not timings or not all(0 < each.microseconds < float("inf") for each in timings):
         came = [each.microseconds for each in timings]
         raise ValueError(f"fit: timings has the times {came}, but needs at least one, and all positive and finite.")
-    by_problem: dict[GemmProblem, list[Timing]] = {}
+    by_problem: dict[Problem, list[Timing]] = {}
     for each in timings:
         by_problem.setdefault(each.problem, []).append(each)
-    pull = torch.tensor([RATE_SPREAD, *(COST_SPREAD for _ in asdict(gpu.costs))], dtype=torch.float64) ** -2
+    pull = torch.tensor([RATE_SPREAD, *(COST_SPREAD for _ in costs.all_defaults())], dtype=torch.float64) ** -2
 
     def misses(changes: Tensor) -> Tensor:
         candidate, found = _scaled(gpu, changes), []

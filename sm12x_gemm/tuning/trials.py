@@ -1,13 +1,15 @@
 """The problems and plans that calibration times. None of the weights is one of the benchmark's."""
 
 from itertools import zip_longest
+from typing import Any
 
 from ..base.formats import ScaleFormat
 from ..base.gpus import Gpu
-from ..ops.gemm.choice import GemmPlan, allowed_plans
+from ..ops.gemm.choice import allowed_plans
 from ..ops.gemm.costs import cost
+from ..ops.gemm.plan import GemmPlan
 from ..ops.gemm.problem import GemmProblem
-from ..ops.gemm.stream import StreamPlan
+from ..ops.gemm.stream import GemmStreamPlan
 
 # N and K: from too narrow to fill a card to several waves of blocks, and from 6 K blocks to 96.
 WEIGHTS = ((768, 6144), (2560, 5120), (5120, 1024), (6144, 12288), (12288, 3072), (20480, 768))
@@ -15,7 +17,7 @@ WEIGHTS = ((768, 6144), (2560, 5120), (5120, 1024), (6144, 12288), (12288, 3072)
 STREAM_ROWS, TILE_ROWS = {6: 5, 12: 5}, {32: 4, 192: 3, 2048: 2}
 MAX_SLOWDOWN = 2  # a plan estimated to take longer than this times the best will never be chosen, so is not timed
 
-# Each has a constant that no other problem shows.
+# Each of these problems shows a constant that no other does.
 OTHER_STREAMS = {
     GemmProblem(6, 12288, 3072, ScaleFormat("packed", 1, 128), ScaleFormat("packed", 1, 32), "e2m1"): 4,
     GemmProblem(12, 2560, 5120, quantises="bf16"): 4,
@@ -25,9 +27,15 @@ OTHER_STREAMS = {
 UNSEEN = tuple(GemmProblem(m, n, k) for n, k in ((1280, 8192), (4608, 4096), (14336, 2048)) for m in (1, 16, 64, 1025))
 
 
-def _traits(plan: GemmPlan) -> tuple[object, ...]:
+def label(problem: Any) -> str:
+    """A trial's problem in a few words, for progress lines and tables."""
+    form = " fp4" if problem.b_type == "e2m1" else f" from {problem.quantises}" if problem.quantises else ""
+    return f"{problem.m} x {problem.n} x {problem.k}{form}"
+
+
+def _traits(plan: Any) -> tuple[object, ...]:
     """The choices that different constants pay for."""
-    if isinstance(plan, StreamPlan):
+    if isinstance(plan, GemmStreamPlan):
         return min(plan.split, 3), plan.stages, plan.warps_k, plan.block_n
     return min(plan.split, 3), (plan.staged, plan.paired), plan.block_m, plan.block_n
 

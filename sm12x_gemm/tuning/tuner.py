@@ -103,6 +103,8 @@ def tune(span: Span, gpu: Gpu, device: torch.device) -> Result:
         return result
     result.plan, result.tuned_us, result.from_m = best, best_us, problem.m
     for smaller in span.lower:
+        if best not in planner.possible(smaller, gpu):
+            break  # forcing the plan would run and time the default instead
         benchmark, default = benchmark_for(smaller, device), planner.plan(smaller, gpu)
         if not result.is_right(benchmark, best):
             return replace(result, plan=None, tuned_us=result.default_us)

@@ -18,7 +18,7 @@ constexpr bool QUANTISES = {{ plan.gemm.quantises is not none }};
 
 using Params = Gemm;
 using Shared = Partials<SPLIT, WARPS_K, BLOCK_M, BLOCK_N>;
-static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "StreamPlan.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "GemmStreamPlan.smem_bytes disagrees with Shared");
 
 // A lane's share of K block `block` of one row, and zeros past the row's end.
 template <int RUN, int ROW_BYTES, bool ONCE, int WORDS>

@@ -61,7 +61,7 @@ struct Shared {
     Notes notes[STAGES];
     RingBarriers<STAGES> barriers;
 };
-static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "TilePlan.smem_bytes disagrees with Shared");
+static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "GemmTilePlan.smem_bytes disagrees with Shared");
 
 struct Params { TensorMap a, b, d; Gemm gemm; };
 

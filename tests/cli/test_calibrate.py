@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from math import exp
 from statistics import geometric_mean
 
@@ -10,25 +10,25 @@ import pytest
 from host import HostDevice
 
 from sm12x_gemm import is_supported, testing
-from sm12x_gemm.base.costs import Costs
 from sm12x_gemm.base.formats import NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS, gpu_named
 from sm12x_gemm.bench import Benchmark, benchmark, gemm, roofline, timing
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import build, calibration, clusters, manifest, planner, runtime, selection, tuned_plans
+from sm12x_gemm.core import build, calibration, clusters, costs, manifest, planner, runtime, selection, tuned_plans
 from sm12x_gemm.core.calibration import Calibration
 from sm12x_gemm.core.plan import Target
+from sm12x_gemm.ops.gemm.cost_constants import GemmCosts
 from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.tuning import calibrator, fitting, trials, tuner
 
-ROW = gpu_named("sm_120:132")
+PROFILE = gpu_named("sm_120:132")
 CHANGED = {"stream_cluster_us": 2.1, "stream_trip_us": 0.9, "l2_bytes_per_us": 30e3, "split_epilogue_us": 1.6}
 # The card that the clock plays.
-TRUE = replace(ROW, read_gb_s=3114, fp8_tflops=300, costs=replace(ROW.costs, **CHANGED))
-MEASURED = replace(ROW, read_gb_s=TRUE.read_gb_s, before_calibration=ROW)
+TRUE = replace(costs.changed(PROFILE, CHANGED), read_gb_s=3114, fp8_tflops=300)
+MEASURED = Calibration.of(replace(PROFILE, read_gb_s=TRUE.read_gb_s), "a card").applied_to(PROFILE)
 
 PRO = GPUS["rtx-pro-6000"]
 ENTRY = Calibration(PRO.name, f"simulated {PRO.name}", 128, 6000, 100, CHANGED)
@@ -78,20 +78,20 @@ def worst_loss(gpu):
 def test_the_fit_finds_known_constants_through_noise_and_disturbances():
     fitted = fitting.fit(MEASURED, timings_of(TRUE, noise=0.02, disturbed=0.05))
     assert fitted.fp8_tflops == pytest.approx(TRUE.fp8_tflops, rel=0.05)
-    assert {name: getattr(fitted.costs, name) for name in CHANGED} == pytest.approx(CHANGED, rel=0.25)
-    assert fitted.costs.tile_strip_us == ROW.costs.tile_strip_us  # only wgmma shows it
+    assert {name: getattr(GemmCosts.of(fitted), name) for name in CHANGED} == pytest.approx(CHANGED, rel=0.25)
+    assert GemmCosts.of(fitted).tile_strip_us == GemmCosts.of(PROFILE).tile_strip_us  # only wgmma shows it
     assert fitting.mean_error(fitted, timings_of(TRUE)) < 0.01
-    assert worst_loss(fitted) < 1.05 < worst_loss(ROW)
+    assert worst_loss(fitted) < 1.05 < worst_loss(PROFILE)
 
 
-def test_a_card_that_is_as_its_row_says_keeps_its_constants():
+def test_a_card_that_is_as_its_profile_says_keeps_its_constants():
     assert fitting.fit(MEASURED, timings_of(MEASURED)) == MEASURED
 
 
 @pytest.mark.parametrize("times", [[], [0.0], [float("nan")]])
 def test_times_that_cannot_be_are_refused(times):
     with pytest.raises(ValueError, match="positive and finite"):
-        fitting.fit(ROW, [fitting.Timing(PROBLEM, planner.plan(PROBLEM, ROW), each) for each in times])
+        fitting.fit(PROFILE, [fitting.Timing(PROBLEM, planner.plan(PROBLEM, PROFILE), each) for each in times])
 
 
 @pytest.mark.parametrize("name", ["rtx-pro-6000", "gb10", "h100"])
@@ -101,8 +101,8 @@ def test_the_trials_are_few_and_show_every_constant_that_the_card_uses(name):
     assert len({plan for plan, _ in pairs}) <= 125
     assert not {(p.n, p.k) for _, p in pairs} & {*gemm.WEIGHT_SHAPES, *((p.n, p.k) for p in trials.UNSEEN)}
     unseen = set()
-    for constant, value in asdict(gpu.costs).items():
-        doubled = replace(gpu, costs=replace(gpu.costs, **{constant: 2 * value}))
+    for constant, value in asdict(GemmCosts.of(gpu)).items():
+        doubled = costs.changed(gpu, {constant: 2 * value})
         if all(cost(*pair, doubled) == cost(*pair, gpu) for pair in pairs):
             unseen.add(constant)
     hoppers_own = {"tile_pair_us", "tile_strip_us", "tile_strip_column_us", "tile_staged_output_us"}
@@ -110,7 +110,7 @@ def test_the_trials_are_few_and_show_every_constant_that_the_card_uses(name):
     assert unseen == ({"tile_load_us"} if gpu.is_hopper else hoppers_own) | always_full
 
 
-@pytest.mark.parametrize("problem", list(trials.OTHER_STREAMS), ids=calibrator.label)
+@pytest.mark.parametrize("problem", list(trials.OTHER_STREAMS), ids=trials.label)
 def test_a_trial_launches_the_plan_that_its_time_is_put_down_to(simulated, monkeypatch, launches, problem):
     monkeypatch.setattr(Benchmark, "graph_length", 1)
     monkeypatch.setattr(benchmark, "FOOTPRINT_BYTES", 1)
@@ -124,12 +124,40 @@ def test_a_trial_launches_the_plan_that_its_time_is_put_down_to(simulated, monke
     assert held.gpu == before
 
 
+def test_no_two_operations_give_a_constant_the_same_name():
+    names = [name for kind in costs.Costs.__subclasses__() for name in (*asdict(kind()), *kind.retired)]
+    assert len(names) == len(set(names)) > 0
+
+
+def test_another_operation_has_its_own_constants_fitted_stored_and_read(file, monkeypatch):
+    @dataclass(frozen=True)
+    class CopyCosts:
+        copy_launch_us: float = 2
+        retired = ("copy_queue_us",)
+        defaults_for, of = vars(costs.Costs)["defaults_for"], vars(costs.Costs)["of"]
+
+    class CopyPlan:
+        pass
+
+    calibration.FILE.update(file, [older := replace(ENTRY, device="timed by an older release")])
+    kinds = [*costs.Costs.__subclasses__(), CopyCosts]  # a real subclass would outlive the test
+    monkeypatch.setattr(costs.Costs, "__subclasses__", lambda: kinds)
+    costs.estimate.register(CopyPlan, lambda plan, problem, gpu: CopyCosts.of(gpu).copy_launch_us)
+    fitted = fitting.fit(PRO, [fitting.Timing(PROBLEM, CopyPlan(), 3.0)] * 20)
+    entry = Calibration.of(fitted, "a card")
+    calibration.FILE.update(file, [replace(entry, costs=entry.costs | {"copy_queue_us": 1})])
+    gpu = calibration.applied(PRO, "a card")
+    assert CopyCosts.of(gpu).copy_launch_us == pytest.approx(3, rel=0.01)
+    assert GemmCosts.of(gpu) == GemmCosts.of(PRO)
+    assert CopyCosts.of(calibration.applied(PRO, older.device)) == CopyCosts()
+
+
 # ---- The command
 
 
 @pytest.fixture
 def calibrate(file, start, setenv, monkeypatch):
-    """Runs the command as an H100 that emulates ROW. No kernel is run: each graph is its own time."""
+    """Runs the command as an H100 that emulates PROFILE. No kernel is run: each graph is its own time."""
     monkeypatch.setattr(trials, "WEIGHTS", trials.WEIGHTS[:3])
     monkeypatch.setattr(trials, "UNSEEN", trials.UNSEEN[:2])
     monkeypatch.setattr(fitting, "MAX_STEPS", 3)
@@ -139,7 +167,7 @@ def calibrate(file, start, setenv, monkeypatch):
     monkeypatch.setattr(Benchmark, "check", lambda *_, **__: None)
     monkeypatch.setattr(Benchmark, "graph", lambda case, pdl: cost(planner.forced_plans[-1], case.problem, TRUE))
     monkeypatch.setattr(timing, "race", lambda graphs, rounds=7: graphs)
-    setenv(EMULATE=ROW.name)
+    setenv(EMULATE=PROFILE.name)
 
     def run(*arguments):
         start(GPUS["h100"])
@@ -149,17 +177,17 @@ def calibrate(file, start, setenv, monkeypatch):
 
 
 def test_what_is_measured_under_emulation_serves_that_emulation_alone(calibrate, file, start, setenv, capsys):
-    calibration.update(file, ENTRY)
+    calibration.FILE.update(file, [ENTRY])
     assert calibrate() == 0
     assert "EMULATED" in capsys.readouterr().out
-    kept, new = calibration.read(file)
+    kept, new = calibration.FILE.read(file)
     assert (kept, new.gpu, new.device) == (ENTRY, "sm_120:132 on h100", "simulated h100")
     gpu = start(GPUS["h100"]).gpu
     assert (gpu.read_gb_s, gpu.l2_mb, gpu.fp8_tflops) == (3114, 50, pytest.approx(300, rel=0.1))
     setenv(EMULATE=None)
     assert not start(GPUS["h100"]).gpu.is_calibrated
-    assert not start(ROW, "simulated h100").gpu.is_calibrated
-    assert not calibration.all_applied(ROW)
+    assert not start(PROFILE, "simulated h100").gpu.is_calibrated
+    assert not calibration.all_applied(PROFILE)
 
 
 def test_plans_that_turn_out_slower_are_not_stored(calibrate, file, monkeypatch, capsys):
@@ -169,7 +197,7 @@ def test_plans_that_turn_out_slower_are_not_stored(calibrate, file, monkeypatch,
     monkeypatch.setattr(calibrator, "_compare", compare)
     assert calibrate() == 0
     assert "default plans are faster" in capsys.readouterr().out
-    assert not calibration.read(file)
+    assert not calibration.FILE.read(file)
 
 
 def test_a_wrong_result_is_named_and_nothing_is_stored(calibrate, file, monkeypatch, capsys):
@@ -180,8 +208,8 @@ def test_a_wrong_result_is_named_and_nothing_is_stored(calibrate, file, monkeypa
     monkeypatch.setattr(Benchmark, "check", check)
     assert calibrate() == 1
     told = capsys.readouterr().err
-    assert "StreamPlan(" in told and "[0, 3]" in told
-    assert not calibration.read(file)
+    assert "GemmStreamPlan(" in told and "[0, 3]" in told
+    assert not calibration.FILE.read(file)
 
 
 @pytest.mark.parametrize("command", ["calibrate", "report"])
@@ -203,21 +231,21 @@ def test_a_file_that_cannot_be_used_fails_before_the_work(calibrate, tmp_path, m
 def test_what_is_tuned_under_emulation_serves_that_emulation_alone(calibrate, start, setenv, tmp_path, monkeypatch):
     setenv(RECORD=tmp_path / "run")
     manifest.record(problem := GemmProblem(8, 64, 256))
-    fast = planner.candidates(problem, ROW)[1]
+    fast = planner.candidates(problem, PROFILE)[1]
     monkeypatch.setattr(tuner, "microseconds", lambda case, rivals, *_: [5 if p == fast else 10 for p in rivals])
     monkeypatch.setattr(planner, "candidates", lambda *_: (fast,))
     held = start(GPUS["h100"])
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0
-    assert [choice.gpu for choice in tuned_plans.read(tuned_plans.path())] == ["sm_120:132 on h100"]
+    assert [choice.gpu for choice in tuned_plans.FILE.read(tuned_plans.FILE.path())] == ["sm_120:132 on h100"]
     assert selection.best(problem, held) == fast
-    assert tuned_plans.tuned(problem, ROW) is None and tuned_plans.tuned(problem, GPUS["h100"]) is None
+    assert tuned_plans.tuned(problem, PROFILE) is None and tuned_plans.tuned(problem, GPUS["h100"]) is None
 
 
 # ---- The file, and planning with it
 
 
 def test_calls_plan_by_it_only_on_the_device_that_was_timed(file, start):
-    calibration.update(file, ENTRY)
+    calibration.FILE.update(file, [ENTRY])
     assert selection.best(PROBLEM, start(PRO)) == planner.plan(PROBLEM, CALIBRATED) != planner.plan(PROBLEM, PRO)
     assert selection.best(PROBLEM, start(PRO, "its Max-Q edition")) == planner.plan(PROBLEM, PRO)
 
@@ -246,7 +274,7 @@ def test_a_calibrated_weight_has_up_to_ten_kernels():
 
 
 def test_without_compiling_a_plan_that_is_not_cached_gives_way_to_the_default(file, start, setenv, monkeypatch):
-    calibration.update(file, ENTRY)
+    calibration.FILE.update(file, [ENTRY])
     setenv(NO_COMPILE=1)
     held = start(PRO)
     cache = {plan.source(held.target) for plan in planner.all_plans(PROBLEM, PRO)}
@@ -278,17 +306,19 @@ def sources_of(*gpus):
 
 def test_prewarm_builds_the_calibrated_plans_the_defaults_and_the_cluster_probe(file, prewarm):
     assert not sources_of(CALIBRATED) <= prewarm(PRO.name)
-    calibration.update(file, ENTRY)
+    calibration.FILE.update(file, [ENTRY])
     assert {*sources_of(CALIBRATED, PRO), clusters.source(PRO.arch)} <= prewarm(PRO.name)
 
 
-def test_arch_and_sms_still_serve_a_card_that_has_a_row(file, prewarm, start):
+def test_arch_and_sms_still_serve_a_card_that_has_a_profile(file, prewarm, start):
     card = start(gpu_named("sm_120:70"), "NVIDIA RTX PRO 4000 Blackwell SFF Edition").card
     assert card == GPUS["rtx-pro-4000-sff"]
     assert not sources_of(card) <= prewarm("rtx-5070-ti")
     assert sources_of(card) <= prewarm("sm_120:70")
     plan = planner.candidates(PROBLEM, card)[1]
-    tuned_plans.write(tuned_plans.path(), [tuned_plans.Choice("sm_120:70", PROBLEM, 9, tuned_plans.plan_to_json(plan))])
+    tuned_plans.FILE.update(
+        tuned_plans.FILE.path(), [tuned_plans.Choice("sm_120:70", PROBLEM, 9, tuned_plans.plan_to_json(plan))]
+    )
     assert tuned_plans.tuned(PROBLEM, card) == plan
 
 
@@ -333,10 +363,10 @@ def test_a_bad_file_is_an_error_if_named_and_a_warning_if_not(file, start, seten
 def test_whatever_the_fit_can_give_can_be_stored(file):
     for gpu in GPUS.values():
         for factor in (exp(-fitting.MAX_CHANGE), exp(fitting.MAX_CHANGE)):
-            costs = Costs(**{name: value * factor for name, value in asdict(gpu.costs).items()})
-            entry = Calibration.of(replace(gpu, fp8_tflops=gpu.fp8_tflops * factor, costs=costs), "a card")
-            calibration.update(file, entry)
-            assert entry in calibration.read(file)
+            fitted = costs.changed(gpu, {name: value * factor for name, value in costs.all_in_force(gpu).items()})
+            entry = Calibration.of(replace(fitted, fp8_tflops=gpu.fp8_tflops * factor), "a card")
+            calibration.FILE.update(file, [entry])
+            assert entry in calibration.FILE.read(file)
 
 
 @pytest.mark.gpu
@@ -349,5 +379,5 @@ def test_calibrated_plans_are_within_5_percent_of_the_tuned_ones_on_unseen_decod
     assert gpu.is_calibrated
     for problem in (GemmProblem(m, n, k) for m in (1, 16) for n, k in gemm.WEIGHT_SHAPES):
         result = tuner.tune(tuner.Span(problem, range(problem.m, problem.m + 1)), gpu, device)
-        losses[calibrator.label(problem)] = result.default_us / result.tuned_us
+        losses[trials.label(problem)] = result.default_us / result.tuned_us
     assert geometric_mean(losses.values()) <= 1.05, losses

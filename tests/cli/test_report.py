@@ -194,6 +194,6 @@ def write_through_a_wild_pointer(device):
 @pytest.mark.gpu
 def test_a_real_fault_is_survived(device):
     worker = Worker(device)
-    assert worker.run(write_through_a_wild_pointer, device).running.startswith("StreamPlan")
+    assert worker.run(write_through_a_wild_pointer, device).running.startswith("GemmStreamPlan")
     assert worker.run(selftest.check, "einsum", device).failure is None
     worker.stop()

@@ -75,15 +75,11 @@ def test_a_weight_recorded_with_packed_scales_is_also_built_with_its_block_scale
 
 def test_tuning_runs_that_overlap_keep_each_others_results(tmp_path):
     file, problems = tmp_path / "tuning.json", [GemmProblem(16, n, 128) for n in range(1, 17)]
+    choices = [tuned_plans.Choice("gb10", each, 9, {}) for each in problems]
     with ThreadPoolExecutor(8) as pool:
-        list(
-            pool.map(
-                lambda each: tuned_plans.update(file, {("gb10", each): tuned_plans.Choice("gb10", each, 9, {})}),
-                problems,
-            )
-        )
-    tuned_plans.update(file, {("gb10", problems[0]): None})
-    assert {choice.problem for choice in tuned_plans.read(file)} == set(problems[1:])
+        list(pool.map(lambda choice: tuned_plans.FILE.update(file, [choice]), choices))
+    tuned_plans.FILE.update(file, dropped=[choices[0].key])
+    assert {choice.problem for choice in tuned_plans.FILE.read(file)} == set(problems[1:])
 
 
 def test_another_user_can_read_a_cache_made_under_a_strict_umask(tmp_path, setenv):

@@ -1,4 +1,5 @@
 import json
+import warnings
 from dataclasses import replace
 
 import pytest
@@ -16,12 +17,18 @@ from sm12x_gemm.tuning import tuner
 GPU = GPUS["rtx-5090"]
 PROBLEM = GemmProblem(16, 64, 256)
 PACKED = ScaleFormat("packed", 1, 128)
+# A call for each kind of problem that is tuned, by its number of rows.
+TUNABLE = {
+    "gemm": lambda rows, device: testing.dense(rows, 64, 256, device),
+    "linear": lambda rows, device: testing.linear(rows, 128, 256, device, testing.WEIGHT_FORMATS["nvfp4"]),
+    "moe": lambda rows, device: testing.moe(rows, 4, 2, 128, 128, device, testing.WEIGHT_FORMATS["nvfp4"]),
+}
 
 
 @pytest.fixture(autouse=True)
 def file(tmp_path, setenv):
     setenv(TUNING=tmp_path / "tuning.json")
-    tuned_plans.write(tmp_path / "tuning.json", [])
+    tuned_plans.FILE.update(tmp_path / "tuning.json")
     return tmp_path / "tuning.json"
 
 
@@ -30,7 +37,7 @@ def rival(problem, gpu):
 
 
 def store(file, problem=PROBLEM, gpu=GPU, from_m=9, **changes):
-    tuned_plans.write(
+    tuned_plans.FILE.update(
         file, [tuned_plans.Choice(gpu.name, problem, from_m, tuned_plans.plan_to_json(rival(problem, gpu)) | changes)]
     )
     return rival(problem, gpu)
@@ -49,6 +56,35 @@ def test_a_plan_that_is_not_offered_is_passed_over(file, change):
     store(file, **change)
     with pytest.warns(UserWarning, match="does not offer"):
         assert tuned_plans.tuned(PROBLEM, GPU) is None
+
+
+@pytest.mark.parametrize("make", TUNABLE.values(), ids=TUNABLE)
+def test_a_range_edited_to_start_at_one_row_never_brings_a_plan_that_cannot_run(simulated, file, monkeypatch, make):
+    problems, gpu = [], runtime.runtime_for(simulated).gpu
+    monkeypatch.setattr(manifest, "record", problems.append)
+    make(32, simulated).run()
+    stored = {problem: planner.plan(problem, gpu) for problem in problems if problem.is_tunable}
+    choices = [tuned_plans.Choice(gpu.name, each, 1, tuned_plans.plan_to_json(plan)) for each, plan in stored.items()]
+    tuned_plans.FILE.update(file, choices)
+    assert choices and all(tuned_plans.tuned(problem, gpu) == plan for problem, plan in stored.items())
+    runtime.forget_calls()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*does not offer at every size from 1 to")
+        (case := make(2, simulated)).run()
+    case.check()
+
+
+def test_a_plan_that_is_not_offered_for_these_rows_is_passed_over_for_the_next_choice(file, monkeypatch):
+    few = replace(PROBLEM, m=8)
+    wide, narrow = planner.candidates(PROBLEM, GPU)[:2]
+    monkeypatch.setattr(planner, "possible", lambda problem, gpu: (wide, narrow) if problem.m > 8 else (narrow,))
+    monkeypatch.setattr(tuned_plans, "_can_run", tuned_plans._can_run.__wrapped__)
+    stored = {PROBLEM: wide, few: narrow}
+    choices = [tuned_plans.Choice(GPU.name, each, 1, tuned_plans.plan_to_json(plan)) for each, plan in stored.items()]
+    tuned_plans.FILE.update(file, choices)
+    assert tuned_plans.tuned(PROBLEM, GPU) == wide
+    with pytest.warns(UserWarning, match="does not offer at every size from 1 to 16 rows"):
+        assert tuned_plans.tuned(few, GPU) == narrow
 
 
 @pytest.mark.parametrize(
@@ -135,6 +171,12 @@ def race(monkeypatch, simulated):
     return tune
 
 
+def test_a_rival_is_not_stored_for_rows_at_which_it_is_not_offered(race, monkeypatch):
+    possible = planner.possible
+    monkeypatch.setattr(planner, "possible", lambda problem, gpu: possible(problem, gpu) if problem.m > 9 else ())
+    assert race({16: 8, 13: 8, 9: 8}) == (13, 0)
+
+
 def test_a_rival_is_kept_only_where_it_is_right_and_faster(race):
     assert race({16: 8, 13: 8, 9: 9}) == (9, 0)
     assert race({16: 8, 13: 8, 9: 11}) == (13, 0)
@@ -155,7 +197,7 @@ def test_later_calls_run_what_tune_stored(simulated, file, setenv, tmp_path, mon
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
     assert main(["tune", "--manifest", str(tmp_path / "run"), "--max-m", "8"]) == 0
     assert "10.0 ->       5.0 us" in capsys.readouterr().out
-    assert [choice.gpu for choice in tuned_plans.read(file)] == ["h20", gpu.name]
+    assert [choice.gpu for choice in tuned_plans.FILE.read(file)] == ["h20", gpu.name]
     launches.clear()
     testing.dense(3, 64, 256, simulated).run()
     assert launches == [fast]
@@ -168,4 +210,4 @@ def test_tune_on_the_gpu(device, file, setenv, capsys):
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "->" in line]
     assert lines
     assert all(1 < float(line[4]) <= float(line[2]) < 1000 for line in lines)
-    assert len(tuned_plans.read(file)) == sum("tuned" in line for line in lines)
+    assert len(tuned_plans.FILE.read(file)) == sum("tuned" in line for line in lines)

@@ -15,7 +15,7 @@ from sm12x_gemm.tuning import tuner
 @pytest.fixture(autouse=True)
 def file(tmp_path, setenv):
     setenv(TUNING=tmp_path / "tuning.json", RECORD=tmp_path / "run", EMULATE=None)
-    tuned_plans.write(tmp_path / "tuning.json", [])
+    tuned_plans.FILE.update(tmp_path / "tuning.json")
     return tmp_path / "tuning.json"
 
 
@@ -86,6 +86,6 @@ def test_tune_on_the_gpu(device, file, capsys):
     assert main(["tune", "--manifest", str(file.with_name("run")), "--max-m", "32"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "->" in line]
     assert len(lines) == 2 + 4 * 3
-    assert len(tuned_plans.read(file)) == sum("tuned" in line for line in lines)
+    assert len(tuned_plans.FILE.read(file)) == sum("tuned" in line for line in lines)
     for case in cases:
         checked(case)

@@ -84,7 +84,7 @@ def test_plans_keep_within_what_the_card_can_launch(start, options, largest, rea
 
 def test_a_call_is_right_without_clusters_even_if_its_tuned_plan_has_one(start, setenv, simulated, launches, tmp_path):
     choice = tuned_plans.Choice(GPU.name, NARROW, 1, tuned_plans.plan_to_json(planner.plan(NARROW, GPU)))
-    tuned_plans.write(tmp_path / "tuning.json", [choice])
+    tuned_plans.FILE.update(tmp_path / "tuning.json", [choice])
     setenv(TUNING=tmp_path / "tuning.json")
     start(Card(fault="launch"))
     case = testing.dense(NARROW.m, NARROW.n, NARROW.k, simulated)

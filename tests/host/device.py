@@ -36,7 +36,7 @@ def _require(subject, rules):
 
 
 class HostDevice:
-    """Plays the card of a Gpu row. Launches finish before they return."""
+    """Plays the card of a Gpu profile. Launches finish before they return."""
 
     seconds = 120  # of processor time, after which a launch counts as hung
 

@@ -5,7 +5,7 @@ import json
 import pkgutil
 import shutil
 import warnings
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 import interface
@@ -14,7 +14,7 @@ import pytest
 from sm12x_gemm.base.environment import VARIABLES
 from sm12x_gemm.base.gpus import gpu_named
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import calibration, manifest, stored, tuned_plans
+from sm12x_gemm.core import calibration, costs, manifest, stored, tuned_plans
 
 HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
@@ -115,7 +115,7 @@ def test_a_later_tuning_run_keeps_all_its_choices_even_those_whose_kernel_is_gon
     before = choices_in(release / "tuning.json")
     before[0]["plan"] = {"kernel": "one_that_is_gone", "a_field_that_is_gone": 1}
     (file := tmp_path / "tuning.json").write_text(json.dumps({"version": 1, "choices": before}))
-    tuned_plans.update(file, {})
+    tuned_plans.FILE.update(file)
     for old, new in zip(before, choices_in(file), strict=True):
         assert stored.problem_from_json(old.pop("problem")) == stored.problem_from_json(new.pop("problem"))
         assert old == new
@@ -124,14 +124,16 @@ def test_a_later_tuning_run_keeps_all_its_choices_even_those_whose_kernel_is_gon
 @pytest.mark.parametrize("file", sorted(HERE.glob("*/calibration.json")), ids=lambda file: file.parent.name)
 def test_its_calibrations_stay_in_force_and_outlast_a_later_run(file, setenv, tmp_path):
     setenv(CALIBRATION=(copy := shutil.copy(file, tmp_path / "calibration.json")))
-    calibration.update(copy)
+    calibration.FILE.update(copy)
     content = json.loads(file.read_text())
     assert json.loads(copy.read_text()) == content
     for card in content["cards"]:
         name, _, host = card["gpu"].partition(" on ")
         gpu = calibration.applied(gpu_named(name).run_on(gpu_named(host or name)), card["device"])
         assert (gpu.l2_mb, gpu.read_gb_s, gpu.fp8_tflops) == (card["l2_mb"], card["read_gb_s"], card["fp8_tflops"])
-        assert asdict(gpu.costs).items() <= card["costs"].items()
+        assert {(name, value) for name, value in costs.all_in_force(gpu).items() if name in card["costs"]} == {
+            (name, value) for name, value in card["costs"].items() if name not in costs.all_retired()
+        }
 
 
 def test_its_cache_is_listed_verified_and_cleared(release, setenv, tmp_path, capsys):

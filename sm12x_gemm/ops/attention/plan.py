@@ -36,7 +36,7 @@ _RESULTS = Struct(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AttentionPlan(Plan):
     template: ClassVar[str] = "attention/attention.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -75,7 +75,7 @@ class AttentionPlan(Plan):
         return self.stages * tile + 8 * sources + exchange + parked_queries + 560
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class MergePlan(Plan):
     template: ClassVar[str] = "attention/attention_merge.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -92,8 +92,10 @@ class MergePlan(Plan):
 
 
 def _fitted(problem: AttentionProblem, gpu: Gpu, heads: int, stages: int) -> AttentionPlan:
-    """With as many blocks on an SM as fit. Where none does, it has fewer stages, and then fewer heads."""
-    plan = AttentionPlan(problem.layout, problem.dim, problem.alignment, heads, stages, 1)
+    """The plan with as many blocks on an SM as fit. Where none does, it has fewer stages, and then fewer heads."""
+    plan = AttentionPlan(
+        layout=problem.layout, dim=problem.dim, alignment=problem.alignment, heads=heads, stages=stages, blocks_per_sm=1
+    )
     if fitting := (gpu.smem_bytes + RESERVED_SMEM_BYTES) // (plan.smem_bytes + RESERVED_SMEM_BYTES):
         return replace(plan, blocks_per_sm=min(fitting, BLOCKS_PER_SM[heads]))
     return _fitted(problem, gpu, heads, stages - 1) if stages > 2 else _fitted(problem, gpu, heads // 2, stages)

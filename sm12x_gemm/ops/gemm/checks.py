@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.axes import arranged
 from ...base.encoding import FP8
 from ...base.formats import FLOAT_TYPES, ValueType
 from ...core.arguments import Arguments, byte_strides
+from .axes import arranged
 from .problem import MAX_GROUPS, MAX_M, MAX_N
 
 MAX_OUTPUTS = 1 << 37

@@ -6,12 +6,10 @@ from functools import lru_cache
 from ...base.gpus import Gpu
 from ...core import planner
 from .costs import cost
-from .plan import expected_work, is_contiguous
+from .plan import GemmPlan, expected_work, is_contiguous
 from .problem import GemmProblem
-from .stream import StreamPlan, stream_candidates
-from .tile import TilePlan, tile_candidates, uses_wgmma
-
-GemmPlan = StreamPlan | TilePlan
+from .stream import stream_candidates
+from .tile import tile_candidates, uses_wgmma
 
 # For one weight shape and scale layout. Finer choices are worth compiling only where the estimates are the card's own.
 MAX_KERNELS, MAX_FITTED_KERNELS = 8, 10
@@ -28,7 +26,7 @@ def can_stream(problem: GemmProblem) -> bool:
 
 
 def stream_rows(problem: GemmProblem, gpu: Gpu) -> tuple[int, ...]:
-    """The heights of its stream kernels. Hopper emulates their FP8 MMA, so there wgmma takes over sooner."""
+    """The heights of a problem's stream kernels. Hopper emulates their FP8 MMA, so wgmma takes over sooner."""
     return () if not can_stream(problem) else (8,) if uses_wgmma(problem, gpu) and not problem.quantises else (8, 16)
 
 
@@ -42,7 +40,7 @@ def streams(problem: GemmProblem, gpu: Gpu) -> bool:
 
 @lru_cache(maxsize=256)
 def every_plan(shape: GemmProblem, gpu: Gpu, stream: bool) -> tuple[GemmPlan, ...]:
-    return tuple(stream_candidates(shape, gpu) if stream else tile_candidates(shape, gpu, uses_wgmma(shape, gpu)))
+    return tuple(stream_candidates(shape, gpu) if stream else tile_candidates(shape, gpu))
 
 
 def allowed_plans(shape: GemmProblem, gpu: Gpu, stream: bool) -> list[GemmPlan]:
@@ -50,7 +48,7 @@ def allowed_plans(shape: GemmProblem, gpu: Gpu, stream: bool) -> list[GemmPlan]:
 
 
 def rank(plan: GemmPlan, problem: GemmProblem, gpu: Gpu) -> float:
-    """The lowest wins. Clusters are reported to be slow on SM12x, so there one must gain more than timings vary by."""
+    """A plan's score, of which the lowest wins. Clusters are reported to be slow on SM12x, so they get a handicap."""
     time = cost(plan, problem, gpu)
     return time / planner.WORTHWHILE if plan.cluster > 1 and gpu.is_sm12x else time
 
@@ -60,7 +58,7 @@ def _choose_covering_plans(costs: list[list[float]], most: int) -> list[int]:
     best = [min(column) for column in zip(*costs, strict=True)]
     weights = ROW_COUNT_WEIGHTS.values()
     # The power makes one large loss count for more than several small ones, which keeps cliffs out.
-    losses = [[w * (c / b) ** 3 for w, c, b in zip(weights, row, best, strict=True)] for row in costs]
+    losses = [[w * (c / b) ** 3 for w, c, b in zip(weights, each, best, strict=True)] for each in costs]
     chosen = sorted({min(range(len(costs)), key=lambda i: costs[i][at]) for at in range(len(best))})
 
     def loss(some: list[int]) -> float:
@@ -109,9 +107,7 @@ def _all_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
 @planner.possible.register
 def _possible(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
     shape = problem.for_any_m()
-    # Tuning files of version 0.1.0 may hold plans of the other core for a transposed B.
-    released = tile_candidates(shape, gpu, False) if shape.b_transposed and uses_wgmma(shape, gpu) else ()
-    return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False), *released)
+    return (*every_plan(shape, gpu, True), *every_plan(shape, gpu, False))
 
 
 @planner.candidates.register

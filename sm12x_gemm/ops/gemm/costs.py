@@ -1,17 +1,20 @@
 """Estimates of a GEMM plan's time, in microseconds. They only have to rank the plans of one problem.
 
-What depends on the card comes from its row: the bandwidth, the MMA rate and `gpu.costs`. The constants here describe
-the kernels themselves. They were fitted on an H100, and calibration leaves them alone.
+What depends on the card comes from its profile: the bandwidth, the MMA rate and GemmCosts. The constants here
+describe the kernels themselves. They were fitted on an H100, and calibration leaves them alone.
 """
 
+from collections.abc import Callable
 from math import gcd, hypot
 
 from ...base.gpus import Gpu
 from ...base.integers import align, ceil_div
-from .plan import a_block_bytes, b_block_bytes, expected_work, is_regular, k_blocks
+from ...core.costs import estimate
+from .cost_constants import GemmCosts
+from .plan import GemmPlan, a_block_bytes, b_block_bytes, expected_work, is_regular, k_blocks
 from .problem import GemmProblem
-from .stream import StreamPlan
-from .tile import TilePlan
+from .stream import GemmStreamPlan
+from .tile import GemmTilePlan
 
 # The shares of the SMs that clusters of up to 4 blocks, and larger ones, can fill. A cluster lies within one GPC.
 MIDDLING_CLUSTER_SHARE, LARGE_CLUSTER_SHARE = 0.88, 0.78
@@ -39,8 +42,8 @@ def _rounds(blocks: int, cluster: int, gpu: Gpu) -> int:
     return ceil_div(blocks, max(1, usable))
 
 
-def _stream(plan: StreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
-    costs, each, rows = gpu.costs, _rounds(blocks, plan.split, gpu), plan.block_n // plan.warps_n
+def _stream(plan: GemmStreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
+    costs, each, rows = GemmCosts.of(gpu), _rounds(blocks, plan.split, gpu), plan.block_n // plan.warps_n
     trips = ceil_div(k_blocks(problem), plan.split * plan.warps_k * plan.stages)
     one_trip = costs.stream_trip_us + costs.stream_row_us * plan.stages * (rows + plan.block_m)
     waiting = ceil_div(each, plan.blocks_per_sm) * (costs.stream_wave_us + trips * one_trip)
@@ -60,8 +63,8 @@ def _stream(plan: StreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, memor
     return setting_up + passes * hypot(memory, waiting, adding_up) + imbalance + last_wave
 
 
-def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
-    costs, each, height = gpu.costs, _rounds(blocks, plan.cluster, gpu), plan.height(expected_work(problem)[1])
+def _tile(plan: GemmTilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: float) -> float:
+    costs, each, height = GemmCosts.of(gpu), _rounds(blocks, plan.cluster, gpu), plan.height(expected_work(problem)[1])
 
     # One K block. Narrow warp tiles read more shared memory for each MMA.
     outputs_per_us, warp_n = gpu.fp8_tflops * 1e6 / gpu.sms / FLOPS_PER_OUTPUT, plan.block_n // plan.warps_n
@@ -99,12 +102,12 @@ def _tile(plan: TilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memory: f
     return setting_up + _slowest(work, reading) + costs.tile_column_us * plan.block_n
 
 
-def cost(plan: StreamPlan | TilePlan, problem: GemmProblem, gpu: Gpu) -> float:
+@estimate.register
+def cost(plan: GemmPlan, problem: GemmProblem, gpu: Gpu) -> float:
     groups, rows = expected_work(problem)
     read = rows if is_regular(problem) else align(rows, plan.block_m)  # tiles load a group's dead rows too
     each_block = problem.n * b_block_bytes(problem) + read * a_block_bytes(problem)
     moved = groups * (k_blocks(problem) * each_block + 2 * rows * problem.n)
     blocks, memory = plan.tiles(problem) * plan.cluster, moved / (gpu.read_gb_s * 1e3)
-    if isinstance(plan, StreamPlan):
-        return _stream(plan, problem, gpu, blocks, memory)
-    return _tile(plan, problem, gpu, blocks, memory)
+    kernel_cost: Callable[..., float] = _stream if isinstance(plan, GemmStreamPlan) else _tile
+    return kernel_cost(plan, problem, gpu, blocks, memory)

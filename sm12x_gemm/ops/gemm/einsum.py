@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...base.axes import EXPRESSIONS, SUM_OF_PRODUCTS
 from ...core.arguments import refuse_unsupported
 from .arguments import bf16_gemm, scaled_gemm
+from .axes import EXPRESSIONS, SUM_OF_PRODUCTS
 from .calls import Operand, Recipe
 from .slices import sum_of_products
 

@@ -26,7 +26,7 @@ class GroupMapsProblem(Problem):
         return "tensor maps of groups along K"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GroupMapsPlan(Plan):
     template: ClassVar[str] = "gemm/group_maps.cu"
     parameters: ClassVar[Struct] = Struct(

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.axes import Axes, is_mn_major, matrix_size
 from ...base.blocks import FP4_STORAGE
 from ...base.encoding import FP4, FP8
 from ...base.environment import environment
@@ -15,6 +14,7 @@ from ...core.arguments import Arguments
 from ...core.launch import Launch, announce
 from ...core.operation import operation
 from . import nvfp4, recipes
+from .axes import Axes, is_mn_major, matrix_size
 from .checks import check_outputs, check_scale_strides, value_type, view
 from .nvfp4 import GLOBAL_A, GLOBAL_B
 from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows

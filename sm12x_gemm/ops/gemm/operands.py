@@ -12,7 +12,7 @@ from ...core.launch import Launch, Mapped, choose
 from ...jit.driver import TensorMapShape
 from .plan import GemmPlan, a_block_bytes, b_block_bytes
 from .problem import GemmProblem
-from .tile import TilePlan
+from .tile import GemmTilePlan
 
 
 class Operands(NamedTuple):
@@ -46,7 +46,7 @@ def _operand_map(name: str, values: Tensor, transposed: bool, box_bytes: int, bo
     return _tensor_map(name, values.mT, 128, 64) if transposed else _tensor_map(name, values, box_bytes, box_rows)
 
 
-def _tile_maps(plan: TilePlan, height: int, operands: Operands) -> dict[str, Mapped | None]:
+def _tile_maps(plan: GemmTilePlan, height: int, operands: Operands) -> dict[str, Mapped | None]:
     gemm, a_rows = plan.gemm, align(height, 16) // 2 if plan.paired else height
     return {
         "a": _operand_map(*operands.a, gemm.a_transposed, a_block_bytes(gemm), a_rows),
@@ -82,7 +82,7 @@ def gemm_launch(
         fields[f"{field}_strides"] = dict(
             zip(dimensions, [0] * 3 if view is None else byte_strides(view), strict=False)
         )
-    if isinstance(plan, TilePlan):
+    if isinstance(plan, GemmTilePlan):
         fields = {**_tile_maps(plan, geometry.height, operands), "gemm": fields}
     return Launch(plan, geometry.grid, fields)
 

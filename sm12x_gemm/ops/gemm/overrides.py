@@ -5,7 +5,8 @@ from dataclasses import replace
 from ...base.environment import PREFIX, environment
 from ...base.gpus import Gpu
 from ...core import planner
-from .choice import GemmPlan, allowed_plans, can_stream, only_streams, rank, streams
+from .choice import allowed_plans, can_stream, only_streams, rank, streams
+from .plan import GemmPlan
 from .problem import GemmProblem
 
 

@@ -25,7 +25,7 @@ class PaddingProblem(Problem):
         return "zeroing of padding rows"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PaddingPlan(Plan):
     template: ClassVar[str] = "gemm/zero_padding.cu"
     parameters: ClassVar[Struct] = Struct(

@@ -38,7 +38,7 @@ def compiled_part(problem: GemmProblem) -> GemmProblem:
 
 
 def k_blocks(problem: GemmProblem) -> int:
-    """How many a tile adds up. Where that is not compiled in, it is an estimate."""
+    """How many K blocks a tile adds up. Where that is not compiled in, it is an estimate."""
     slices = TYPICAL_SLICES if problem.grouping == "k_sliced" else 1
     return slices * ceil_div(problem.k, 64 if problem.b_type == "bf16" else 128)
 
@@ -74,9 +74,11 @@ def expected_work(problem: GemmProblem) -> tuple[int, int]:
     return live, max(problem.alignment // 2, problem.m // live - problem.alignment // 2)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GemmPlan(Plan):
-    gemm: GemmProblem  # its compiled part
+    """The base class of GemmStreamPlan and GemmTilePlan."""
+
+    gemm: GemmProblem  # the compiled part of the problem
     block_m: int
     block_n: int
     split: int  # blocks of a cluster that share K

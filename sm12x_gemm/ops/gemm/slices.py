@@ -35,7 +35,7 @@ class AddPartsProblem(Problem):
         return "adding of partial sums"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class AddPartsPlan(Plan):
     template: ClassVar[str] = "gemm/add_parts.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -53,7 +53,7 @@ class AddPartsPlan(Plan):
 
 @planner.plan.register
 def _plan(problem: AddPartsProblem, gpu: Gpu) -> AddPartsPlan:
-    return AddPartsPlan(problem)
+    return AddPartsPlan(problem=problem)
 
 
 @operation("sum_of_products", inputs=("a", "b", "c"), outputs=("d",))

@@ -16,8 +16,8 @@ from .problem import GemmProblem
 PREFETCH_US, MOST_PREFETCH_US, PREFETCH_SHARE = 1.5, 4.0, 0.16
 
 
-@dataclass(frozen=True)
-class StreamPlan(GemmPlan):
+@dataclass(frozen=True, kw_only=True)
+class GemmStreamPlan(GemmPlan):
     template: ClassVar[str] = "gemm/stream_gemm.cu"
     parameters: ClassVar[Struct] = GEMM_FIELDS
 
@@ -38,7 +38,7 @@ class StreamPlan(GemmPlan):
 
     @property
     def registers(self) -> int:
-        """A thread's, a little overestimated."""
+        """The registers that a thread needs, a little overestimated."""
         weights, tokens = self.block_n // self.warps_n // 8, self.block_m // 8
         stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * (20 if self.gemm.quantises else 8)
         pointers = weights + tokens
@@ -78,7 +78,7 @@ class StreamPlan(GemmPlan):
         return Geometry(grid, 1, self.prefetch(gpu, grid, ahead_us), 0)
 
 
-def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
+def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmStreamPlan]:
     """The plans that can run the problem, less those that are never fast."""
     gemm, blocks = compiled_part(problem), max(1, k_blocks(problem))
     for block_m, warp_n, warps_n, warps_k, split, stages in product(
@@ -98,6 +98,14 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[StreamPlan]:
             # Many experts' weights go at the speed of memory, which likes small blocks that read long runs.
             and (is_regular(problem) or (stages <= 2 and warp_n <= 32 and run >= min(4, blocks // 2)))
         )
-        plan = StreamPlan(gemm, block_m, warp_n * warps_n, split, stages, warps_n, warps_k)
+        plan = GemmStreamPlan(
+            gemm=gemm,
+            block_m=block_m,
+            block_n=warp_n * warps_n,
+            split=split,
+            stages=stages,
+            warps_n=warps_n,
+            warps_k=warps_k,
+        )
         if runs_well and plan.fits(gpu):
             yield plan

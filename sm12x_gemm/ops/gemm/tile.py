@@ -52,8 +52,8 @@ def _staged_scale_bytes(scales: ScaleFormat | None, hardware: bool, entries: int
     return align(entries * 128 // scales.depth * (1 if hardware else 4), 16) if scales else 16
 
 
-@dataclass(frozen=True)
-class TilePlan(GemmPlan):
+@dataclass(frozen=True, kw_only=True)
+class GemmTilePlan(GemmPlan):
     template: ClassVar[str] = "gemm/tile_gemm.cu"
     parameters: ClassVar[Struct] = Struct(a=TENSOR_MAP, b=TENSOR_MAP, d=TENSOR_MAP, gemm=GEMM_FIELDS)
 
@@ -103,7 +103,7 @@ class TilePlan(GemmPlan):
 
     @property
     def registers(self) -> tuple[int, int] | None:
-        """Of a producer and of a consumer thread, where an even share would leave consumers short."""
+        """The registers of a producer and of a consumer thread, where an even share would leave consumers short."""
         if self.threads == 384 and self.blocks_per_sm == 1 and self.block_m * self.block_n > 64 * 128:
             # Beside the widest tiles ptxas spills unless producers have more. Others need 224 to overlap two stages.
             return (72, 216) if self.block_m * self.block_n > 128 * 128 else (56, 224)
@@ -144,7 +144,7 @@ class TilePlan(GemmPlan):
         return groups * ceil_div(rows, self.block_m) * ceil_div(problem.n, self.block_n * (1 + self.paired))
 
     def height(self, rows: int) -> int:
-        """Tiles share the rows evenly, as TMA is slow to fill in rows that do not exist."""
+        """The rows that a tile takes. Tiles share the rows evenly, as TMA is slow to fill in rows that do not exist."""
         # In a transposed A, that would start tiles off the 16-byte boundaries that TMA needs.
         return self.block_m if self.gemm.a_transposed else ceil_div(rows, ceil_div(rows, self.block_m))
 
@@ -177,16 +177,16 @@ def uses_wgmma(problem: GemmProblem, gpu: Gpu) -> bool:
     return gpu.is_hopper and coarse and problem.b_type != "e2m1" and not problem.a_fp4
 
 
-def _deepest(plan: TilePlan, gpu: Gpu) -> TilePlan:
+def _deepest(plan: GemmTilePlan, gpu: Gpu) -> GemmTilePlan:
     depths = range(plan.stages, MAX_STAGES + 1)
     return replace(plan, stages=depths[bisect(depths, False, key=lambda n: not replace(plan, stages=n).fits(gpu)) - 1])
 
 
-def tile_candidates(problem: GemmProblem, gpu: Gpu, wgmma: bool) -> Iterator[TilePlan]:
-    """Every plan on one core that can run the problem, each with as many stages as fit."""
+def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmTilePlan]:
+    """Every plan that can run the problem, each with as many stages as fit."""
     if problem.quantises:
         return
-    gemm, hardware = compiled_part(problem), _hardware_scales(problem, gpu)
+    gemm, hardware, wgmma = compiled_part(problem), _hardware_scales(problem, gpu), uses_wgmma(problem, gpu)
     # A float32 scale for each 32 elements takes registers for the product of each MMA.
     fine = any(s and s.depth == 32 and not by_mma for s, by_mma in zip((gemm.sfa, gemm.sfb), hardware, strict=True))
     splits = (1, 2, 3, 4, 5, 6, 8) if problem.has_fixed_k and not problem.invariant else (1,)
@@ -209,8 +209,19 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu, wgmma: bool) -> Iterator[Til
             or (problem.b_transposed and block_n // (warps[1] if wgmma else 1) % 64)
         ):
             continue
-        plan = TilePlan(
-            gemm, block_m, block_n, split, MIN_STAGES, *warps, wgmma, hardware, paired, staged, blocks_per_sm
+        plan = GemmTilePlan(
+            gemm=gemm,
+            block_m=block_m,
+            block_n=block_n,
+            split=split,
+            stages=MIN_STAGES,
+            warps_m=warps[0],
+            warps_n=warps[1],
+            wgmma=wgmma,
+            hardware_scales=hardware,
+            paired=paired,
+            staged=staged,
+            blocks_per_sm=blocks_per_sm,
         )
         if plan.fits(gpu):
             yield _deepest(plan, gpu)

@@ -5,7 +5,6 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
-from ...base.axes import is_mn_major, matrix_size
 from ...base.blocks import FP4_STORAGE
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
@@ -15,6 +14,7 @@ from ...core.launch import Launch, choose
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
+from .axes import is_mn_major, matrix_size
 
 BLOCKS_PER_SM = 8
 
@@ -30,7 +30,7 @@ class TransposeProblem(Problem):
         return f"transposing of {self.bits}-bit values"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TransposePlan(Plan):
     template: ClassVar[str] = "gemm/transpose.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -56,18 +56,18 @@ class TransposePlan(Plan):
 
 @planner.plan.register
 def _plan(problem: TransposeProblem, gpu: Gpu) -> TransposePlan:
-    return TransposePlan(problem)
+    return TransposePlan(problem=problem)
 
 
 @planner.all_plans.register
 def _all_plans(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     """Whether the rows are aligned may change with M."""
-    return tuple(TransposePlan(TransposeProblem(problem.bits, aligned)) for aligned in (True, False))
+    return tuple(TransposePlan(problem=TransposeProblem(problem.bits, aligned)) for aligned in (True, False))
 
 
 @planner.possible.register
 def _possible(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    return (TransposePlan(problem),)
+    return (TransposePlan(problem=problem),)
 
 
 def check_strides(arguments: Arguments, name: str, values: Tensor) -> None:

@@ -16,7 +16,7 @@ MAX_COLUMNS = 128  # heads of all the query rows that a block works on at once
 MAX_STAGES = {"e4m3": 3, "e2m1": 4}  # more keys in flight are no faster
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LogitsPlan(Plan):
     template: ClassVar[str] = "logits/logits.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -65,7 +65,7 @@ class LogitsPlan(Plan):
         return f"logits-{self.type}"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class SchedulePlan(Plan):
     template: ClassVar[str] = "logits/schedule.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -90,8 +90,16 @@ def _schedule_plan(problem: ScheduleProblem, gpu: Gpu) -> SchedulePlan:
 def _logits_plan(problem: LogitsProblem, gpu: Gpu) -> LogitsPlan:
     queries = min(4, MAX_COLUMNS // problem.heads, problem.next_n if problem.page else 4)
     wgmma = gpu.is_hopper and problem.type == "e4m3"
-    heads, stages = problem.heads, MAX_STAGES[problem.type]
-    plan = LogitsPlan(heads, problem.head_dim, problem.type, problem.out_type, problem.page, queries, stages, wgmma)
+    plan = LogitsPlan(
+        heads=problem.heads,
+        head_dim=problem.head_dim,
+        type=problem.type,
+        out_type=problem.out_type,
+        page=problem.page,
+        queries=queries,
+        stages=MAX_STAGES[problem.type],
+        wgmma=wgmma,
+    )
     while plan.smem_bytes > gpu.smem_bytes:
         plan = replace(plan, stages=plan.stages - 1)
     return plan

@@ -106,7 +106,8 @@ def _launches(arguments: Arguments, step: Step, constants: tuple[float, ...]) ->
         "tokens": tokens,
         "slices": plan.slices,
     }
-    return [project, Launch(GatePlan(hidden, outputs), min(tokens, sms) if is_capped else tokens, gate_fields)]
+    gate = GatePlan(hidden=hidden, outputs=outputs)
+    return [project, Launch(gate, min(tokens, sms) if is_capped else tokens, gate_fields)]
 
 
 @operation("mhc_pre", inputs=("residual", *_PRE_INPUTS), outputs=_PRE_OUTPUTS)

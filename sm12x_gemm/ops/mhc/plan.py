@@ -18,7 +18,7 @@ WARPS_PER_SM = 8  # that the weights in registers leave room for
 _ROWS = Struct(data=POINTER, token_stride=I64, stream_stride=I64)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class ProjectPlan(Plan):
     template: ClassVar[str] = "mhc/mhc_project.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -51,7 +51,7 @@ class ProjectPlan(Plan):
         return max(1, min(steps, sms * (WARPS_PER_SM // self.warps) // self.slices)) if self.outputs else steps
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class GatePlan(Plan):
     template: ClassVar[str] = "mhc/mhc_gate.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -79,9 +79,10 @@ class GatePlan(Plan):
 
 
 def _project_plans(problem: MhcProblem) -> tuple[ProjectPlan, ...]:
-    """From the one with the most slices to the one with the fewest."""
+    """The projection's plans, from the one with the most slices to the one with the fewest."""
     fitting = [warps for warps in (2, 4, 8) if problem.hidden % (WARP_COLUMNS * warps) == 0]
-    return tuple(ProjectPlan(problem.hidden, OUTPUTS[problem.step], "post" in problem.step, warps) for warps in fitting)
+    outputs, post = OUTPUTS[problem.step], "post" in problem.step
+    return tuple(ProjectPlan(hidden=problem.hidden, outputs=outputs, post=post, warps=warps) for warps in fitting)
 
 
 @planner.plan.register
@@ -100,4 +101,5 @@ def _possible(problem: MhcProblem, gpu: Gpu) -> tuple[ProjectPlan, ...]:
 @planner.all_plans.register
 def _all_plans(problem: MhcProblem, gpu: Gpu) -> tuple[Plan, ...]:
     projections = dict.fromkeys(_default_plan(replace(problem, m=tokens), gpu) for tokens in (1, MAX_TOKENS))
-    return (*projections, GatePlan(problem.hidden, outputs)) if (outputs := OUTPUTS[problem.step]) else (*projections,)
+    outputs = OUTPUTS[problem.step]
+    return (*projections, GatePlan(hidden=problem.hidden, outputs=outputs)) if outputs else (*projections,)

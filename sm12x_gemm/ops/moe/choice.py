@@ -162,7 +162,11 @@ def _all_plans(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
 
 @planner.possible.register
 def _possible(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    return _stream_plans(_rounded_up(problem)) if problem.streams else _tile_plans(problem.for_any_m(), gpu)
+    if not problem.streams:
+        return _tile_plans(problem.for_any_m(), gpu)
+    # A kernel that is built for more tokens also serves fewer.
+    offered = (plan for m in STREAM_TOKENS if m >= problem.m for plan in _stream_plans(replace(problem, m=m)))
+    return tuple(dict.fromkeys(offered))
 
 
 @planner.candidates.register

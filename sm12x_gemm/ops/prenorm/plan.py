@@ -1,6 +1,6 @@
 """Plans of the prenorm GEMM."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...base.gpus import Gpu
@@ -11,7 +11,7 @@ from ...core.plan import Plan
 from .problem import PrenormProblem
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class PrenormPlan(Plan):
     template: ClassVar[str] = "prenorm/prenorm.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -44,13 +44,12 @@ class PrenormPlan(Plan):
 
 @planner.all_plans.register
 def _all_plans(problem: PrenormProblem, gpu: Gpu) -> tuple[PrenormPlan, ...]:
-    """From the one that makes the most blocks of a problem to the one that reads b the least often."""
-    n, k, narrow = problem.n, problem.k, problem.n <= 32
-    return (
-        PrenormPlan(n, k, 16, 1, 8, 8 if gpu.max_cluster >= 8 else 1, 2),
-        PrenormPlan(n, k, 16, 1, 8, 1, 2),
-        PrenormPlan(n, k, 64, 2, 8, 1, 1) if narrow else PrenormPlan(n, k, 64, 4, 2, 1, 2),
-    )
+    """Three plans, from the one that makes the most blocks of a problem to the one that reads b the least often."""
+    short = PrenormPlan(n=problem.n, k=problem.k, block_m=16, warps_m=1, warps_k=8, split=1, stages=2)
+    clustered = replace(short, split=8 if gpu.max_cluster >= 8 else 1)
+    if problem.n <= 32:
+        return clustered, short, replace(short, block_m=64, warps_m=2, stages=1)
+    return clustered, short, replace(short, block_m=64, warps_m=4, warps_k=2)
 
 
 @planner.plan.register

@@ -12,7 +12,7 @@ from .problem import TopkProblem
 HELD_PER_THREAD = 32  # scores
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class TopkPlan(Plan):
     template: ClassVar[str] = "topk/topk.cu"
     parameters: ClassVar[Struct] = Struct(
@@ -44,12 +44,13 @@ class TopkPlan(Plan):
 
 @planner.possible.register
 def _possible(problem: TopkProblem, gpu: Gpu) -> tuple[TopkPlan, ...]:
-    return tuple(TopkPlan(warps, blocks) for warps in (16, 32) for blocks in (1, 2, 4, 8))
+    return tuple(TopkPlan(warps=warps, blocks=blocks) for warps in (16, 32) for blocks in (1, 2, 4, 8))
 
 
 @planner.all_plans.register
 def _all_plans(problem: TopkProblem, gpu: Gpu) -> tuple[TopkPlan, ...]:
-    return TopkPlan(16, 1), *(TopkPlan(32, blocks) for blocks in (1, 2, 4, 8) if blocks <= gpu.max_cluster)
+    large = [TopkPlan(warps=32, blocks=blocks) for blocks in (1, 2, 4, 8) if blocks <= gpu.max_cluster]
+    return TopkPlan(warps=16, blocks=1), *large
 
 
 @planner.plan.register

@@ -6,8 +6,8 @@ from calls import K, N, on_gpu, padded, shifted, twin, with_part
 
 import sm12x_gemm
 from sm12x_gemm import testing
-from sm12x_gemm.base.axes import EXPRESSIONS, SUM_OF_PRODUCTS
 from sm12x_gemm.core import planner, runtime
+from sm12x_gemm.ops.gemm.axes import EXPRESSIONS, SUM_OF_PRODUCTS
 from sm12x_gemm.testing import BF16, FORMATS, FP4_TOKEN_FORMATS, Guarded, mn_major, same_bits
 
 pytest_plugins = "call_fixtures"

@@ -9,7 +9,7 @@ from sm12x_gemm.base.gpus import GPUS, SM12X_NAMES
 from sm12x_gemm.core import planner
 from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
-from sm12x_gemm.ops.gemm.tile import TilePlan
+from sm12x_gemm.ops.gemm.tile import GemmTilePlan
 
 # N to its Ks: the dense weights of DeepSeek R1, V3.2 and V4-Flash, GLM-5.1 and Qwen3-30B, at tensor parallel 1 to 8.
 WEIGHTS = {
@@ -64,4 +64,4 @@ def test_a_few_kernels_that_fit_the_card_serve_every_m(name):
         assert len(menu) <= (10 if gpu.is_hopper else 8)
         assert {planner.plan(GemmProblem(m, n, k), gpu) for m in (*range(1, 600, 7), 4097, 1 << 20)} <= set(menu)
         assert all(plan.smem_bytes <= gpu.smem_bytes for plan in menu)
-        assert gpu.is_hopper or not any(isinstance(plan, TilePlan) and (plan.wgmma or plan.paired) for plan in menu)
+        assert gpu.is_hopper or not any(isinstance(plan, GemmTilePlan) and (plan.wgmma or plan.paired) for plan in menu)

@@ -16,7 +16,7 @@ from sm12x_gemm.testing import Mismatch, Random
 
 pytest_plugins = "call_fixtures"
 
-ON_CPU = (TopkPlan(32, 1), TopkPlan(16, 2))
+ON_CPU = (TopkPlan(warps=32, blocks=1), TopkPlan(warps=16, blocks=2))
 EVERY_PLAN = planner.possible(TopkProblem(), GPUS["h100"])
 SPECIAL = [math.nan, -math.nan, -math.inf, -3e38, -1.0, -1e-45, -0.0, 0.0, 1e-45, 1.0, 3e38, math.inf]
 

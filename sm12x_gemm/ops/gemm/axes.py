@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from .blocks import FP4_STORAGE
+from ...base.blocks import FP4_STORAGE
 
 # DeepGEMM's einsum expressions in these letters.
 EXPRESSIONS = {"bhr,hdr->bhd": "mgk,gnk->mgn", "bhd,hdr->bhr": "mgk,gkn->mgn", "bhd,bhr->hdr": "kgm,kgn->gmn"}
@@ -34,7 +34,7 @@ def is_mn_major(values: Tensor) -> bool:
 
 
 def matrix_size(values: Tensor) -> tuple[int, int]:
-    """The M or N, and the K, of such a view. FP4 values share bytes along the dimension that is contiguous."""
+    """The M or N, and the K, of a (group, M or N, K) view. FP4 values share bytes along its contiguous dimension."""
     _, rows, columns = values.shape
     if values.dtype not in FP4_STORAGE:
         return rows, columns

@@ -1,14 +1,16 @@
-"""The constants of the GEMMs' cost model that depend on the card. ops/gemm/costs.py has the formulas."""
+"""The constants of the GEMMs' cost model that depend on the card. costs.py has the formulas."""
 
 from dataclasses import dataclass
 
+from ...base.gpus import Gpu
+from ...core.costs import Costs
 
-@dataclass(frozen=True, slots=True)
-class Costs:
-    """The defaults were fitted to timings of 13 weight shapes on an H100, and bench/fitting.py fits them to any card.
+
+@dataclass(frozen=True)
+class GemmCosts(Costs):
+    """The defaults were fitted to timings of 13 weight shapes on an H100, and tuning/fitting.py fits them to any card.
 
     A name ends in its unit, and a share is a fraction of another time. A K block is 128 bytes of an FP8 row.
-    Calibration files store the fields, so none may be renamed or change its meaning.
     """
 
     # The stream kernel. A warp makes trips to memory, and asks for one K block of its rows in each stage of a trip.
@@ -48,3 +50,8 @@ class Costs:
     split_epilogue_us: float = 0.8
     split_output_us: float = 2.3e-4  # to add up one output
     split_memory_share: float = 0.1  # of the memory time, which a split hides less well
+
+    @classmethod
+    def defaults_for(cls, gpu: Gpu) -> "GemmCosts":
+        # Hopper merges its SMs' requests for a line of L2, and SM12x is not known to.
+        return cls(l2_bytes_per_us=60e3) if gpu.is_sm12x else cls()
