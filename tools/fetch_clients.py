@@ -10,7 +10,7 @@ import zipfile
 from pathlib import Path
 
 FOLDER = Path(__file__).absolute().parents[1] / ".clients"
-CLIENTS = ("vllm==0.35.0", "vllm==0.24.0", "vllm==0.11.2", "sglang==1.0.1")
+CLIENTS = ("vllm==0.36.0", "vllm==0.35.0", "vllm==0.24.0", "sglang==1.0.1")
 # Only Python files are used, so the wheels for any one machine will do.
 TAGS = ("--python-version=3.12", *(f"--platform=manylinux{tag}_x86_64" for tag in ("1", "_2_28", "_2_34")))
 # What the tested modules import and cannot do without. tests/clients/stand_ins.py plays the rest.

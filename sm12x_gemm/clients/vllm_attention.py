@@ -120,6 +120,9 @@ def take(config: Any, while_building: ExitStack) -> str | None:
         else:
             impl = importlib.import_module(V32).FlashInferMLASparseSM120Impl
             changes.enter_context(patch.object(impl, "_run_mqa_kernel", _v32_kernel))
+            # vLLM would send short prefills to FlashAttention 2, which its wheel has for SM12x only as PTX.
+            never = property(lambda impl: False, lambda impl, value: None)
+            changes.enter_context(patch.object(impl, "supports_dense_mha_prefill", never))
         for check in ("has_flashinfer_sparse_mla_sm120", "has_flashinfer_sparse_mla_sm120_config"):
             checks.enter_context(patch(f"{FLASHINFER}.{check}", lambda *sizes: True))
         while_building.enter_context(checks.pop_all())

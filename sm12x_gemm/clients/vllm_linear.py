@@ -81,13 +81,12 @@ def _load(layer: Any, call: Callable[[Tensor, Tensor | None], object], k: int) -
 
 
 def _take_fp8(layer: Any, method: Any, requantise: bool) -> str | None:
-    base = importlib.import_module("vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel")
     kernel = Fp8Kernel()
     reason = first(
         {
             "FP8 scales are not in blocks of 128 x 128": list(method.weight_block_size or ()) != [128, 128],
             "VLLM_USE_DEEP_GEMM_E8M0 is 1": requantise,
-            "vLLM keeps the tokens in 16 bits": not isinstance(method.fp8_linear, base.Fp8BlockScaledMMLinearKernel),
+            "vLLM keeps the tokens in 16 bits": not hasattr(method.fp8_linear, "apply_block_scaled_mm"),
             "the model may quantise for vLLM's kernel": hasattr(layer, "_input_quant_key"),
         }
     ) or _load(layer, lambda x, bias: kernel.apply_weights(layer, x, bias), layer.weight.shape[1])

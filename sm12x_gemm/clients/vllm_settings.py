@@ -9,7 +9,7 @@ from ..base.environment import environment
 from . import parts
 
 # Another release may give the same private names another meaning, which no look-up would notice.
-TESTED_VERSION = (0, 35)
+TESTED_VERSIONS = ((0, 35), (0, 36))
 # vLLM's other hand-written models run kernels of their own on weights that its backends have repacked.
 KNOWN_PACKAGES = ("deepseek_v32", "deepseek_v4", "qwen3_5")
 # These hand over a checkpoint's tensors. Others may hand over what a backend has made of them.
@@ -27,8 +27,8 @@ def is_sm12x() -> bool:
 
 def why_no_part(model_config: Any) -> str | None:
     vllm = importlib.import_module("vllm")
-    if vllm.__version_tuple__[:2] != TESTED_VERSION:
-        return f"the parts need vLLM {TESTED_VERSION[0]}.{TESTED_VERSION[1]}, and this is {vllm.__version__}"
+    if vllm.__version_tuple__[:2] not in TESTED_VERSIONS:
+        return f"the parts need vLLM 0.35 or 0.36, and this is {vllm.__version__}"
     dtype = model_config.dtype
     return first(
         {

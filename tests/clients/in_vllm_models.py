@@ -200,9 +200,9 @@ def test_settings_leave_parts_to_vllm(load, options, ours, said):
 
 
 def test_another_release_keeps_its_layers(load, monkeypatch):
-    monkeypatch.setattr(vllm, "__version_tuple__", (0, 36, 0))
+    monkeypatch.setattr(vllm, "__version_tuple__", (0, 37, 0))
     loaded = load(QWEN3)
-    assert "the parts need vLLM 0.35" in loaded.line and not owners(loaded)
+    assert "the parts need vLLM 0.35 or 0.36" in loaded.line and not owners(loaded)
 
 
 def test_an_untested_model_keeps_its_layers(load, monkeypatch):
@@ -214,9 +214,9 @@ def test_an_untested_model_keeps_its_layers(load, monkeypatch):
 
 
 def test_a_missing_name_costs_only_its_part(load, monkeypatch):
-    monkeypatch.setitem(sys.modules, "vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel", None)
+    monkeypatch.delattr(vllm_linear, "Fp8Kernel")
     loaded = load(QWEN3)
-    assert loaded.line.startswith("WARNING") and "linear (it could not be set up: ModuleNotFoundError" in loaded.line
+    assert loaded.line.startswith("WARNING") and "linear (it could not be set up: NameError" in loaded.line
     assert owners(loaded) == "moe bf16_linear"
 
 

@@ -19,7 +19,7 @@ from sm12x_gemm.jit import nvrtc
 
 CARD = "9.0" if VERSION == "0.11.2" else "12.0"
 since_24 = pytest.mark.skipif(VERSION == "0.11.2", reason="came with later versions")
-since_35 = pytest.mark.skipif(VERSION != "0.35.0", reason="came with 0.35")
+since_35 = pytest.mark.skipif(VERSION < "0.35", reason="came with 0.35")
 QWEN = ("qwen3_5_text", "qwen3_5_moe_text")
 REQUANTISER = fp8_utils.requant_weight_ue8m0_inplace
 
@@ -241,7 +241,7 @@ def test_without_parts_the_logits_are_still_loaded_with_the_model(loader, serve,
     model = loader.BaseModelLoader().load_model(lambda: loader.initialize_model(**options))
     assert model is loader.initialize_model.return_value
     loader.initialize_model.assert_called_once_with(**options)
-    reason = "the model's dtype is torch.float16" if VERSION == "0.35.0" else f"need vLLM 0.35, and this is {VERSION}"
+    reason = "the model's dtype is torch.float16" if VERSION >= "0.35" else f"0.35 or 0.36, and this is {VERSION}"
     assert server.lines[-1].startswith("INFO") and reason in server.lines[-1]
     assert {plan.page for plan in plans if plan.template == "logits/logits.cu"} == {0, 64}
 

@@ -124,6 +124,7 @@ def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch
     loaded = request.getfixturevalue(start)(fields, variables={"VLLM_DEEP_GEMM_WARMUP": "relax"}, block_size=64)
     assert "attention, topk." in loaded.line
     ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
+    assert start == "on_hopper" or attention.prefill_backend is None  # which would be FlashAttention 2
     stored = dequantised(attention.kv_b_proj.weight, attention.kv_b_proj.weight_scale_inv, (128, 128))
     assert error(attention.W_UK_T, stored.view(-1, 256, 512)[:, :128]) < 1e-6
 
@@ -134,7 +135,7 @@ def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch
     for step in (Step(loaded, (0, 3)), Step(loaded, (3, 1), (0, 2))):
         with step.context({attention.layer_name: attention, index_cache.prefix: index_cache}):
             attention(step.positions, torch.randn(len(step.rows), 256, device=loaded.device))
-        *_, latent, rope, q_latent, q_rope, output = seen[-1]
+        latent, rope, q_latent, q_rope, output = seen[-1][7:12]
         for row, (request, position) in enumerate(step.rows):
             keys = read_keys(cache[:, :, None], step.slots(request, range(position + 1), 64))
             assert error(keys[-1], torch.cat([latent[row], rope[row]]).double()) < 4e-2

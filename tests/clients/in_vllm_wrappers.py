@@ -7,7 +7,7 @@ from vllm_host import HOPPER_ON_GPU, VERSION, as_quantised, checkpoint, dequanti
 from sm12x_gemm import reference, testing
 
 OLD = VERSION == "0.11.2"
-CARDS = {"0.11.2": ["9.0"], "0.24.0": ["12.0", HOPPER_ON_GPU], "0.35.0": ["12.0", "12.1", HOPPER_ON_GPU]}
+CARDS = {"0.24.0": ["12.0", HOPPER_ON_GPU], "0.36.0": ["12.0", "12.1", HOPPER_ON_GPU]}
 pytestmark = pytest.mark.parametrize("card", CARDS[VERSION])
 since_24 = pytest.mark.skipif(OLD, reason="came with later versions")
 N, K = 192, 256

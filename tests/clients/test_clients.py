@@ -13,11 +13,11 @@ ROOT = HERE.parents[1]
 CLIENTS = Path(os.environ.get("TEST_CLIENTS_DIR") or ROOT / ".clients").absolute()
 
 RUNS = [
-    ("vllm-0.35.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"]),
+    ("vllm-0.36.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"]),
     # Whole models need a process of their own, since the tests above replace some models' packages.
+    ("vllm-0.36.0", ["in_vllm_models.py", "in_vllm_sparse.py"]),
     ("vllm-0.35.0", ["in_vllm_models.py", "in_vllm_sparse.py"]),
     ("vllm-0.24.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py"]),
-    ("vllm-0.11.2", ["in_vllm_plugin.py", "in_vllm_wrappers.py"]),
     ("sglang-1.0.1", ["in_sglang_parts.py", "in_sglang_plugin.py", "in_sglang.py"]),
     ("transformers", ["in_transformers.py"]),
 ]

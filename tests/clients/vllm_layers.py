@@ -64,7 +64,9 @@ def worker(device, monkeypatch, model_type="deepseek_v3", **kernels):
         kernel_config=KernelConfig(**kernels),
     )
     fields = SimpleNamespace(model_type=model_type)
-    config.model_config = SimpleNamespace(dtype=torch.bfloat16, hf_config=fields, hf_text_config=fields, is_moe=True)
+    config.model_config = SimpleNamespace(
+        dtype=torch.bfloat16, hf_config=fields, hf_text_config=fields, is_moe=True, quantization_config=None
+    )
     init_workspace_manager(device)
     try:
         with set_current_vllm_config(config), set_default_torch_dtype(torch.bfloat16), torch.inference_mode():

@@ -143,6 +143,13 @@ def _random_weights(loader, model, model_config):
         parameter.data.copy_(values)
 
 
+class _Stream:
+    """A class, since vLLM names it in annotations. With no stream, vLLM runs everything in line."""
+
+    def __new__(cls, *args, **kwargs):
+        return None
+
+
 class _Event:
     """A class, since torch.compile asks whether values are events."""
 
@@ -153,7 +160,8 @@ class _Event:
 def _without_cuda(monkeypatch):
     monkeypatch.setattr(Platform, "device_type", "cpu")
     monkeypatch.setattr(Platform, "current_device", lambda *_: torch.device("cpu"), raising=False)
-    monkeypatch.setattr(torch.cuda, "Stream", lambda *args, **kwargs: None)
+    monkeypatch.setattr(Platform, "is_arch_support_pdl", lambda *_: False)  # Triton's interpreter has no such waits
+    monkeypatch.setattr(torch.cuda, "Stream", _Stream)
     monkeypatch.setattr("vllm.v1.attention.backends.mla.index_group.current_stream", MagicMock())
     monkeypatch.setattr(torch.cuda, "Event", MagicMock())
     monkeypatch.setattr(torch, "Event", _Event)
