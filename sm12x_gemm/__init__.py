@@ -65,12 +65,14 @@ from .ops.moe.calls import moe
 from .ops.prenorm.calls import tf32_hc_prenorm_gemm
 from .ops.topk.calls import indexer_topk
 from .utils import *  # noqa: F403
+from .weights.weight import Weight
 
 __version__ = "0.2.0"
 
 __all__ = [
     "FlashMLASchedMeta",
     "UnsupportedGpuError",
+    "Weight",
     "bf16_gemm_nn",
     "bf16_gemm_nt",
     "bf16_gemm_tn",

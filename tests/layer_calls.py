@@ -7,14 +7,15 @@ from calls import on_gpu
 from sm12x_gemm import testing
 from sm12x_gemm.base.encoding import FP8
 from sm12x_gemm.base.formats import ScaleFormat
-from sm12x_gemm.testing import WEIGHT_FORMATS, WeightFormat
+from sm12x_gemm.testing import WEIGHT_FORMATS
+from sm12x_gemm.weights.schemes import Scheme
 
 # Up to 16 tokens and beyond them, the calls take different kernels.
 FEW, MANY = 3, 21
 both_paths = pytest.mark.parametrize("tokens", [FEW, MANY])
 
 FORMS = WEIGHT_FORMATS | {
-    f"{kind}-{scale}.{rows}x{depth}": WeightFormat(kind, ScaleFormat(scale, rows, depth))
+    f"{kind}-{scale}.{rows}x{depth}": Scheme(kind, ScaleFormat(scale, rows, depth))
     for kind, scale, rows, depth in (
         ("e4m3", "f32", 1, 128),
         ("e4m3", "f32", 32, 32),
@@ -30,7 +31,7 @@ FORMS = WEIGHT_FORMATS | {
         ("e2m1", "packed", 1, 32),
     )
 }
-EXPERT_FORMS = FORMS | {"e4m3-f32.64x64": WeightFormat("e4m3", ScaleFormat("f32", 64, 64))}
+EXPERT_FORMS = FORMS | {"e4m3-f32.64x64": Scheme("e4m3", ScaleFormat("f32", 64, 64))}
 
 
 def every_form(forms, *on_cpu):

@@ -13,6 +13,7 @@ PACKAGE = Path(sm12x_gemm.__file__).parent
 # A package may import from its own level and from those before it.
 LEVELS = [
     {"base", "jit"},
+    {"weights"},
     {"core", "reference"},
     {"ops"},
     {"utils", "nn", "build"},

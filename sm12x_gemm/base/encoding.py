@@ -8,7 +8,11 @@ from .integers import align, ceil_div
 
 FP8 = torch.float8_e4m3fn
 FP4 = torch.int8  # two E2M1 values in a byte, the first in the low nibble
+FP4_STORAGE = (torch.uint8, FP4, torch.float4_e2m1fn_x2)
 FP8_MAX, FP4_MAX = 448.0, 6.0
+# A block's largest magnitude counts as at least this. DeepGEMM's casts have the first, under which small values vanish.
+# The layers have the second, which only keeps a scale a normal number.
+DEEP_GEMM_FLOOR, LAYER_FLOOR = 1e-4, FP8_MAX * 2.0**-126
 UE8M0_NAN = 0xFF
 _INFINITY_BITS = 0x7F800000  # in float32
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
@@ -90,15 +94,33 @@ def encode_fp4(x: Tensor) -> Tensor:
     return (codes[..., 0::2] | (codes[..., 1::2] << 4)).view(FP4)
 
 
-def scale_down(x: Tensor, rows: int, depth: int, largest: float, use_ue8m0: bool) -> tuple[Tensor, Tensor]:
+def _divided(x: Tensor, divisor: float) -> Tensor:
+    # On CUDA, torch would multiply by the reciprocal of a Python number, which rounds differently.
+    return x / torch.full_like(x, divisor)
+
+
+def scale_down(
+    x: Tensor, rows: int, depth: int, largest: float, use_ue8m0: bool, floor: float = DEEP_GEMM_FLOOR
+) -> tuple[Tensor, Tensor]:
     """x / scale and the scales, in float32, such that each `rows` x `depth` block lies within +-`largest`."""
     *groups, m, k = x.shape
     blocks = pad(x.float(), (0, -k % depth, 0, -m % rows)) if x.numel() else x.float()
     blocks = blocks.reshape(*groups, ceil_div(m, rows), rows, ceil_div(k, depth), depth)
-    amax = blocks.abs().amax(dim=(-3, -1)).clamp(min=1e-4)
-    # On CUDA, torch would multiply by the reciprocal of a Python number, which rounds differently.
-    scales = amax / torch.full_like(amax, largest)
+    amax = blocks.abs().amax(dim=(-3, -1)).clamp(min=floor)
+    scales = _divided(amax, largest)
     if use_ue8m0:
         scales = ceil_to_ue8m0(scales)
     values = (blocks / scales[..., None, :, None]).reshape(*groups, align(m, rows), align(k, depth))
     return values[..., :m, :k].contiguous(), scales.contiguous()
+
+
+def matrix_to_nvfp4(x: Tensor, by_row: bool = False) -> tuple[Tensor, Tensor, Tensor]:
+    """`by_row` gives each row a global scale of its own, as the layers do with tokens."""
+    blocks = x.float().unflatten(1, (-1, 16))
+    amax = blocks.abs().amax(2)
+    largest = amax.nan_to_num(0, 0).amax((1,) if by_row else (0, 1), keepdim=True).clamp(min=2.0**-100)
+    global_scale = _divided(largest, FP4_MAX * FP8_MAX)
+    scales = (_divided(amax, FP4_MAX) / global_scale).clamp(2.0**-9, FP8_MAX)
+    scales = torch.where(amax.isfinite(), scales, torch.nan).to(FP8)
+    values = encode_fp4((blocks / (scales.float() * global_scale)[..., None]).flatten(1))
+    return values.view(torch.uint8), scales, global_scale[:, 0] if by_row else global_scale[0, 0]

@@ -11,7 +11,7 @@ FloatType = Literal["bf16", "f16", "f32"]
 ScaleType = Literal["f32", "bf16", "packed", "e8m0", "e4m3"]
 
 FEW_TOKENS = 16  # up to here, weights stream from memory straight to registers
-# Whether `linear` quantises its tokens. None leaves it to the weight's format, and "prefill" spares FEW_TOKENS.
+# Whether a layer quantises its tokens. "prefill" spares those that are few, and None leaves it to the weight's format.
 Quantising = bool | Literal["prefill"] | None
 
 FLOAT_TYPES: dict[torch.dtype, FloatType] = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
@@ -39,6 +39,11 @@ class ScaleFormat:
     @property
     def is_ue8m0(self) -> bool:
         return self.type in ("packed", "e8m0")
+
+    @property
+    def bytes(self) -> int:
+        """Of one scale."""
+        return {"f32": 4, "bf16": 2}.get(self.type, 1)
 
     def __str__(self) -> str:
         return f"{self.type}.{self.rows}x{self.depth}"

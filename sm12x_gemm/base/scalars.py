@@ -23,3 +23,8 @@ def whole(call: str, name: str, value: Any, least: int, most: int) -> int:
     if not least <= (number := int(value)) <= most:
         raise ValueError(f"{call}: {name} is {value}, but must be from {least} to {most}.")
     return number
+
+
+def at_most(call: str, what: str, value: int, most: int) -> None:
+    if value > most:
+        raise ValueError(f"{call}: {what} is {value}, but the most supported is {most}.")

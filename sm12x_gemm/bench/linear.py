@@ -9,6 +9,7 @@ import torch
 
 from .. import testing
 from ..base.formats import Quantising
+from ..weights.schemes import Scheme
 from .benchmark import Benchmark, Entrant
 from .gemm import SWEEP_SHAPE, WEIGHT_SHAPES, Dense, Shape
 from .libraries import CUBLASLT, OURS
@@ -31,7 +32,7 @@ class Linear(Benchmark):
         return f"{self.m} x {self.n} x {self.k} {self.format}"
 
     @property
-    def weight_format(self) -> testing.WeightFormat:
+    def weight_format(self) -> Scheme:
         return testing.WEIGHT_FORMATS[self.format]
 
     @property

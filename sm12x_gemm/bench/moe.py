@@ -10,6 +10,7 @@ import torch
 
 from .. import testing
 from ..testing.moe_cases import draw_ids
+from ..weights.schemes import Scheme
 from .benchmark import Benchmark
 from .linear import SWEEP_ROWS
 
@@ -35,7 +36,7 @@ class Moe(Benchmark):
         return f"{self.tokens} top-{self.top_k} x {self.hidden} x {self.width} {self.format}{' crowded' * self.crowded}"
 
     @property
-    def weight_format(self) -> testing.WeightFormat:
+    def weight_format(self) -> Scheme:
         return testing.WEIGHT_FORMATS[self.format]
 
     @cached_property

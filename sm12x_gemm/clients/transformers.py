@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base.blocks import EXPERT_BLOCKS, LINEAR_BLOCKS, Block, weight_size
 from ..base.encoding import FP8
 from ..core.support import is_supported
 from ..ops.linear.calls import linear
 from ..ops.moe.calls import moe
+from ..weights.formats import FORMATS, format_of_tensors
 
 __all__ = ["Takeover", "take_over"]
 
@@ -62,7 +62,7 @@ def _run_experts(
     return moe(hidden_states, w13, w2, ids, weights, activation=activation, swiglu_limit=layer.limit)
 
 
-def _check_weight(layer: Any, weight: Tensor, blocks: tuple[Block, ...], parts: int = 1) -> None:
+def _check_weight(layer: Any, weight: Tensor, parts: int = 1) -> None:
     """The calls tell a block from the shape of the scales, which another block may happen to share."""
     if weight.element_size() > 1:
         raise ValueError("it is not quantised")
@@ -71,7 +71,7 @@ def _check_weight(layer: Any, weight: Tensor, blocks: tuple[Block, ...], parts: 
     if weight.dtype != FP8 or layer.block_size is None:
         return
     rows, depth = layer.block_size
-    if (rows, depth) not in blocks:
+    if (rows, depth) not in (blocks := FORMATS["fp8"].blocks):
         known = ", ".join(f"{each[0]} x {each[1]}" for each in blocks)
         raise ValueError(f"its blocks are {rows} x {depth}, but must be one of {known}")
     if parts > 1 and (each_part := weight.shape[-2] // parts) % rows:
@@ -94,19 +94,23 @@ def _activation_of(layer: Any) -> str:
 def _forward_for(layer: Any, fp8: Any, dtype: torch.dtype) -> Callable[..., Tensor]:
     """Raises TypeError or ValueError with the reason if there is none. Calls with no tokens only check."""
     if type(layer) is fp8.FP8Linear:
-        _check_weight(layer, layer.weight, LINEAR_BLOCKS)
+        _check_weight(layer, layer.weight)
         forward = partial(_run_linear, layer)
-        forward(layer.weight.new_empty((0, weight_size(layer.weight)[1]), dtype=dtype))
+        forward(layer.weight.new_empty((0, format_of_tensors(layer.weight, None).size(layer.weight)[1]), dtype=dtype))
     elif type(layer) is fp8.FP8GroupedLinear:
-        _check_weight(layer, layer.weight, LINEAR_BLOCKS, layer.n_groups)
+        _check_weight(layer, layer.weight, layer.n_groups)
         if layer.block_size is None:
             raise ValueError("its groups share one scale, but must have scales in blocks")
         forward = partial(_run_grouped_linear, layer)
-        forward(layer.weight.new_empty((0, layer.n_groups, weight_size(layer.weight)[1]), dtype=dtype))
+        forward(
+            layer.weight.new_empty(
+                (0, layer.n_groups, format_of_tensors(layer.weight, None).size(layer.weight)[1]), dtype=dtype
+            )
+        )
     elif type(layer) is fp8.FP8Experts:
         if not hasattr(layer, "gate_up_proj") or layer.has_bias or getattr(layer, "has_post_expert_norm", False):
             raise ValueError("its experts must have a gate, and no bias or norm of their own")
-        _check_weight(layer, layer.gate_up_proj, EXPERT_BLOCKS, parts=2)
+        _check_weight(layer, layer.gate_up_proj, parts=2)
         forward, empty = partial(_run_experts, layer, _activation_of(layer)), layer.down_proj.new_empty
         forward(empty((0, layer.hidden_dim), dtype=dtype), empty((0, 1), dtype=torch.int64), empty((0, 1), dtype=dtype))
     elif isinstance(layer, fp8.FP8Linear | fp8.FP8Experts):

@@ -10,6 +10,7 @@ from torch import Tensor
 from ..base.encoding import require
 from ..base.gpus import Gpu
 from ..base.integers import align
+from ..base.scalars import at_most
 from . import runtime, survey
 
 SCRATCH_ALIGNMENT = 256
@@ -104,8 +105,7 @@ class Arguments:
             raise self.error(f"{name} has shape {shape}, but must have shape {tuple(expected)} {reason}.")
 
     def limit(self, what: str, value: int, most: int) -> None:
-        if value > most:
-            raise self.error(f"{what} is {value}, but the most supported is {most}.")
+        at_most(self.call, what, value, most)
 
     def contiguous(self, name: str) -> None:
         if not (tensor := self.tensors[name]).is_contiguous():

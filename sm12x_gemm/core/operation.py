@@ -52,7 +52,7 @@ def _needs_operator(call: str, dispatcher: Dispatcher, inputs: list[Any], output
 
 
 def operation(
-    name: str, inputs: tuple[str, ...], outputs: tuple[str, ...]
+    name: str, inputs: tuple[str, ...], outputs: tuple[str, ...], first_input: Callable[[Tensor], Tensor] | None = None
 ) -> Callable[[Callable[..., Sequence[Launch]]], Operation]:
     """Turns `prepare(arguments, *sizes, *options)` into an Operation, and defines the operator sm12x_gemm::NAME.
 
@@ -60,11 +60,14 @@ def operation(
     tensors, and returns the launches in order: none if there is nothing to do. It runs once for each combination of
     shapes, strides, types, alignments, sizes and options, so it must depend on nothing else. It gets lists as tuples,
     and whole numbers of any type as ints. True and 1 are the same option, so it must treat them alike.
+
+    `first_input` may put a copy in the place of the first input. It runs on real tensors under torch.compile too, since
+    a traced graph does not know a tensor's offset.
     """
 
     def define(prepare: Callable[..., Sequence[Launch]]) -> Operation:
         dispatcher = Dispatcher(inputs, outputs, prepare)
-        run, through_operator = dispatcher.run, define_operator(name, dispatcher)
+        run, through_operator = dispatcher.run, define_operator(name, dispatcher, first_input)
 
         def call_operation(
             call: str,
@@ -75,6 +78,8 @@ def operation(
         ) -> None:
             if is_compiling():
                 return through_operator(call, inputs, outputs, options, sizes)
+            if first_input:
+                inputs[0] = first_input(inputs[0])
             # Torch's dispatcher would double the cost of an eager call, so only a call that needs it goes there.
             is_watched = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
             if is_watched or not run(call, inputs + outputs, options, sizes, True):

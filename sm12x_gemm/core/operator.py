@@ -47,11 +47,15 @@ def _constant(option: Any) -> Any:
     return option
 
 
-def define_operator(name: str, dispatcher: Dispatcher) -> Callable[..., None]:
+def define_operator(
+    name: str, dispatcher: Dispatcher, first_input: Callable[[Tensor], Tensor] | None
+) -> Callable[..., None]:
     """Defines sm12x_gemm::NAME, and returns a function that calls it with the arguments of an Operation."""
 
     def run(call: str, inputs: list[Any], outputs: list[Any], options: str, sizes: list[int], types: list[int]) -> None:
         tensors = [x.view(_SENT_AS_BYTES[kind]) if kind else x for x, kind in zip(inputs + outputs, types, strict=True)]
+        if first_input:
+            tensors[0] = first_input(tensors[0])
         dispatcher.run(call, tensors, _parse_options(options), tuple(sizes))
 
     def run_on_meta(call: str, inputs: list[Any], outputs: list[Any], *rest: Any) -> None:

@@ -1,7 +1,6 @@
 """Modules over `linear` and `moe`, whose state dicts have the names that checkpoints use."""
 
 from .experts import Experts
-from .formats import Format
 from .linear import Linear
 
-__all__ = ["Experts", "Format", "Linear"]
+__all__ = ["Experts", "Linear"]

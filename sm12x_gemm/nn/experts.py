@@ -1,6 +1,7 @@
 """The module of `moe`."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from math import gcd
 from typing import Any
 
@@ -8,9 +9,13 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import FLOATS, require
-from ..ops.moe.calls import ExpertWeight, moe
+from ..base.formats import ScaleFormat
+from ..ops.moe.calls import moe
 from ..ops.moe.problem import ACTIVATIONS
-from .formats import BLOCK_SIDES, Format, KeepsItsFormat, Part, as_part, check_sizes, parts_of, quantised, use_own_names
+from ..weights.conversion import quantised
+from ..weights.schemes import TensorSpec, use_own_names
+from ..weights.weight import Weight
+from .formats import KeepsItsFormat, check_sizes, converted, scheme_named
 
 # Each projection, and what Mixtral's and DeepSeek's own checkpoints call it.
 PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
@@ -47,7 +52,7 @@ class Experts(KeepsItsFormat):
         intermediate_size: int,
         bias: bool = False,
         *,
-        format: Format = "fp8",
+        format: str = "fp8",
         activation: str = "silu",
         swiglu_limit: float | None = None,
         output_scale: float = 1.0,
@@ -57,9 +62,10 @@ class Experts(KeepsItsFormat):
     ) -> None:
         super().__init__()
         sizes = {"hidden_size": (hidden_size, 32), "intermediate_size": (intermediate_size, 32)}
-        check_sizes("Experts", format, {"num_experts": (num_experts, 1)} | sizes)
+        self._scheme = scheme = scheme_named("Experts", format)
+        check_sizes("Experts", {"num_experts": (num_experts, 1)} | sizes)
         # The gate's and the up rows' blocks cannot keep scales of their own where those rows alternate.
-        accepted = [each for each in ACTIVATIONS if each != "swigluoai" or format not in BLOCK_SIDES]
+        accepted = [each for each in ACTIVATIONS if each != "swigluoai" or scheme.block_rows == 1]
         if activation not in accepted:
             raise ValueError(
                 f"Experts: activation is {activation!r}, but with format {format!r} must be in {accepted}."
@@ -68,12 +74,14 @@ class Experts(KeepsItsFormat):
         self.format, self.activation = format, activation
         self.swiglu_limit, self.output_scale, self.quantize_input = swiglu_limit, output_scale, quantize_input
         # If the up rows start inside a block, the scales are repeated for smaller blocks.
-        side = gcd(BLOCK_SIDES.get(format, 1), intermediate_size)
-        self._repeats = BLOCK_SIDES.get(format, 1) // side
-        self._names = tuple(parts_of(format, 0, 0))
+        side = gcd(scheme.block_rows, intermediate_size)
+        self._repeats = scheme.block_rows // side
+        if self._repeats > 1:
+            scheme = replace(scheme, scales=ScaleFormat("f32", side, side))
+        self._names = tuple(scheme.tensors(0, 0))
         for half, n, k in (("w13", 2 * intermediate_size, hidden_size), ("w2", hidden_size, intermediate_size)):
             self.register_buffer(f"{half}_bias", None, persistent=False)
-            for name, part in (parts_of(format, n, k, side) | ({"bias": Part((n,), dtype)} if bias else {})).items():
+            for name, part in (scheme.tensors(n, k) | ({"bias": TensorSpec((n,), dtype)} if bias else {})).items():
                 shape = (num_experts, *(part.shape or (2,) * (half == "w13")))
                 zeros = torch.zeros(shape, dtype=part.dtype, device=device)
                 self.register_buffer(f"{half}_{name}", zeros, persistent=False)
@@ -83,7 +91,7 @@ class Experts(KeepsItsFormat):
         cls,
         w13: Tensor,
         w2: Tensor,
-        format: Format = "fp8",
+        format: str = "fp8",
         *,
         w13_bias: Tensor | None = None,
         w2_bias: Tensor | None = None,
@@ -100,16 +108,15 @@ class Experts(KeepsItsFormat):
         made = cls(experts, hidden, width, has_bias, format=format, **options)
         for expert in range(experts):
             for projection, weight in zip(PROJECTIONS, (*made._halves(w13[expert]), w2[expert]), strict=True):
-                for name, tensor in quantised(format, weight).items():
+                for name, tensor in quantised(made._scheme, weight).items():
                     made._store(f"{expert}.{projection}.{name}", tensor, expert, projection, name)
         for name, bias in biases.items():
             if bias is not None:
                 made._store_stacked(name, bias, name)
         return made
 
-    def _weight(self, half: str) -> ExpertWeight:
-        parts = tuple([getattr(self, f"{half}_{name}") for name in self._names])
-        return parts if len(parts) > 1 else parts[0]
+    def _weight(self, half: str) -> Weight:
+        return self._scheme.weight([getattr(self, f"{half}_{name}") for name in self._names])
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts. The arguments are as in `moe`."""
@@ -152,7 +159,7 @@ class Experts(KeepsItsFormat):
 
     def _store(self, key: str, given: Any, expert: int, projection: str, name: str) -> None:
         place, entry = self._place(expert, projection, name), self._entry(expert, projection, name)
-        tensor = as_part(key, given, Part(tuple(entry.shape), entry.dtype))
+        tensor = converted(key, given, entry, self._scheme.block_rows == 1)
         if tensor.shape != place.shape:
             tensor = tensor.repeat_interleave(self._repeats, 0).repeat_interleave(self._repeats, 1)
             tensor = tensor[: place.shape[0], : place.shape[1]]
@@ -161,7 +168,7 @@ class Experts(KeepsItsFormat):
     def _store_stacked(self, key: str, given: Any, name: str) -> None:
         own = self.get_buffer(name)
         given = given.flatten(2) if isinstance(given, Tensor) and given.dim() == 4 else given
-        own.copy_(as_part(key, given, Part(tuple(own.shape), own.dtype)))
+        own.copy_(converted(key, given, own))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for expert, projection, name in self._entries():

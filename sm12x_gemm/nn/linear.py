@@ -8,7 +8,9 @@ from torch import Tensor
 from ..base.encoding import FLOATS, require
 from ..base.formats import Quantising
 from ..ops.linear.calls import linear
-from .formats import Format, KeepsItsFormat, Part, as_part, check_sizes, parts_of, quantised, use_own_names
+from ..weights.conversion import quantised
+from ..weights.schemes import use_own_names
+from .formats import KeepsItsFormat, check_sizes, converted, scheme_named
 
 
 class Linear(KeepsItsFormat):
@@ -36,18 +38,19 @@ class Linear(KeepsItsFormat):
         out_features: int,
         bias: bool = False,
         *,
-        format: Format = "fp8",
+        format: str = "fp8",
         quantize_input: Quantising = None,
         out_dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
-        multiple = 8 if format == "bf16" else 32 if format in ("mxfp4", "nvfp4") else 16
-        check_sizes("Linear", format, {"in_features": (in_features, multiple), "out_features": (out_features, 1)})
+        self._scheme = scheme_named("Linear", format)
+        multiple = self._scheme.format.k_multiple
+        check_sizes("Linear", {"in_features": (in_features, multiple), "out_features": (out_features, 1)})
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self.quantize_input, self.out_dtype = quantize_input, out_dtype
-        parts = parts_of(format, out_features, in_features)
+        parts = self._scheme.tensors(out_features, in_features)
         self._names = tuple(parts)
         for name, part in parts.items():
             zeros = torch.zeros(part.shape, dtype=part.dtype, device=device)
@@ -56,20 +59,19 @@ class Linear(KeepsItsFormat):
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
 
     @classmethod
-    def from_float(cls, layer: torch.nn.Linear, format: Format = "fp8", **options: Any) -> "Linear":
+    def from_float(cls, layer: torch.nn.Linear, format: str = "fp8", **options: Any) -> "Linear":
         """A quantised copy of `layer`, on its device. `options` go to the constructor."""
         require("Linear.from_float", "layer.weight", getattr(layer, "weight", None), FLOATS, (2,))
         (n, k), bias = layer.weight.shape, {} if layer.bias is None else {"bias": layer.bias}
         options = {"device": layer.weight.device, "dtype": layer.weight.dtype, **options}
         made = cls(k, n, bool(bias), format=format, **options)
-        made.load_state_dict(quantised(format, layer.weight) | bias)
+        made.load_state_dict(quantised(made._scheme, layer.weight) | bias)
         return made
 
     def forward(self, x: Tensor) -> Tensor:
         """x @ weight.T + bias, for bfloat16 or float16 [..., in_features]."""
-        weight, scales, global_scale = ([getattr(self, name) for name in self._names] + [None, None])[:3]
-        options: dict[str, Any] = {"quantize_input": self.quantize_input, "out_dtype": self.out_dtype}
-        return linear(x, weight, scales, self.bias, global_scale=global_scale, **options)
+        weight = self._scheme.weight([getattr(self, name) for name in self._names])
+        return linear(x, weight, bias=self.bias, quantize_input=self.quantize_input, out_dtype=self.out_dtype)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={self.format!r}"
@@ -78,6 +80,5 @@ class Linear(KeepsItsFormat):
         use_own_names(state_dict, prefix, self._names)
         for name in self._names:
             if (key := prefix + name) in state_dict:
-                own = getattr(self, name)
-                state_dict[key] = as_part(key, state_dict[key], Part(tuple(own.shape), own.dtype))
+                state_dict[key] = converted(key, state_dict[key], getattr(self, name), self._scheme.block_rows == 1)
         super()._load_from_state_dict(state_dict, prefix, *rest)

@@ -5,13 +5,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 from math import gcd
 
-from ..base.formats import FloatType, Quantising, ScaleFormat
+import torch
+
+from ..base.formats import ScaleFormat
+from ..base.gpus import Gpu
 from ..base.integers import align, ceil_div
 from ..ops.gemm.problem import GemmProblem
 from ..ops.moe.problem import Activation
+from ..weights.schemes import Scheme
 from .calls import in_every_scale_type, linear_problems, moe_problems
 from .layers import Layer, Model
-from .quantisation import BF16, FP8_ROWS, FP8_TENSOR, MXFP4, Stored
+from .quantisation import BF16, FP8_ROWS, FP8_TENSOR, MXFP4
 
 MAX_LAYERS = 1024  # whose formats are looked up
 # The checkpoint's modules behind each layer of `Model`. Any other layer is self_attn.NAME or mlp.NAME.
@@ -38,22 +42,23 @@ def _modules(name: str) -> tuple[str, ...]:
 class Checkpoint:
     """`every_form` adds the other types of block scales, and `quantize_input=False`."""
 
-    def __init__(self, model: Model, every_form: bool) -> None:
+    def __init__(self, model: Model, every_form: bool, gpu: Gpu) -> None:
+        self.gpu = gpu
         self.model, self.config, self.size, self.every_form = model, model.config, model.size, every_form
-        self._met: set[Stored] = set()
+        self._met: set[Scheme] = set()
         is_half = (self.config.word("dtype") or self.config.word("torch_dtype")) == "float16"
-        self.x_type: FloatType = "f16" if is_half else "bf16"
+        self.dtype = torch.float16 if is_half else torch.bfloat16
 
     def layers(self) -> list[Layer]:
         """Weights whose sizes the calls refuse are left out, as they need no kernel."""
-        found = (*self._linear(), *self._unquantised(), *self._experts())
+        found = [*self._linear(), *self._unquantised(), *self._experts()]
         if self.model.quantisation.formats - self._met:
             warnings.warn(
                 f"{self.config.origin} has a quantised format for modules that prewarm does not know by name, so "
                 "nothing is built for linear and moe in that format. Pass --manifest FILE for them.",
                 stacklevel=1,
             )
-        return [layer for layer in found if not layer.problem.unmet_requirement()]
+        return found
 
     def _places(self, module: str) -> list[str]:
         """The module's name in each layer that has it."""
@@ -70,7 +75,7 @@ class Checkpoint:
         has_draft = self.size("mtp_num_hidden_layers", 0) and not is_linear
         return [f"layers.{at}.{module}" for at in numbers] + [f"mtp.layers.0.{module}"] * bool(has_draft)
 
-    def _forms(self, name: str) -> Iterator[Stored]:
+    def _forms(self, name: str) -> Iterator[Scheme]:
         quantisation, modules = self.model.quantisation, _modules(name)
         for form in dict.fromkeys(quantisation.of(place) for module in modules for place in self._places(module)):
             if form is None:
@@ -95,33 +100,35 @@ class Checkpoint:
             flags = ("attention_bias", "qkv_bias") if _modules(name)[0].startswith("self_attn") else ("mlp_bias",)
             biases = (False, True) if name != "lm_head" and any(map(self.config.fields.get, flags)) else (False,)
             for form in self._forms(name):
-                # The plugins' way for FP8 in blocks has the default's kernels too.
-                usual: Quantising = "prefill" if form.scales and form.scales.rows == 128 else True
                 for bias in biases:
-                    for quantises in (usual, False) if self.every_form else (usual,):
-                        for problem in linear_problems(n, k, form, self.x_type, bias=bias, quantises=quantises):
+                    for wish in (None, False) if self.every_form else (None,):
+                        for problem in linear_problems(
+                            self.gpu, n, k, form, self.dtype, bias=bias, quantize_input=wish
+                        ):
                             yield Layer(name, problem)
 
-    def _small_weights(self) -> Iterator[tuple[str, int, FloatType]]:
+    def _small_weights(self) -> Iterator[tuple[str, int, torch.dtype]]:
         """Those that stay bf16 in every checkpoint, with their rows and the type of their results."""
         if experts := self.model.expert_count:
-            yield from (("router", experts, "bf16"), ("router", experts, "f32"))
+            yield from (("router", experts, torch.bfloat16), ("router", experts, torch.float32))
         if self.size("shared_expert_intermediate_size", 0):
-            yield "shared_expert_gate", 1, "bf16"
+            yield "shared_expert_gate", 1, torch.bfloat16
         if heads := self.size("linear_num_value_heads", 0):
-            yield "in_proj_ba", 2 * heads // self.model.parallel.tp, "bf16"
+            yield "in_proj_ba", 2 * heads // self.model.parallel.tp, torch.bfloat16
         if compresses := bool(self.config.items("compress_ratios")):
-            yield from (("compressor", parts * self.size("head_dim"), "f32") for parts in (2, 4))
+            yield from (("compressor", parts * self.size("head_dim"), torch.float32) for parts in (2, 4))
         if heads := self.size("index_n_heads", 0):
             head = self.size("index_head_dim")
-            yield "indexer.weights_proj", heads if compresses else heads + head, "bf16"
+            yield "indexer.weights_proj", heads if compresses else heads + head, torch.bfloat16
             if compresses:
-                yield "indexer.compressor", 4 * head, "f32"
+                yield "indexer.compressor", 4 * head, torch.float32
 
     def _unquantised(self) -> Iterator[Layer]:
-        for name, n, out_type in self._small_weights():
+        for name, n, out_dtype in self._small_weights():
             bias = name == "router" and self.config.word("model_type") == "gpt_oss"
-            for problem in linear_problems(n, self.model.hidden, BF16, self.x_type, out_type=out_type, bias=bias):
+            for problem in linear_problems(
+                self.gpu, n, self.model.hidden, BF16, self.dtype, out_dtype=out_dtype, bias=bias
+            ):
                 yield Layer(name, problem)
 
     @property
@@ -144,6 +151,6 @@ class Checkpoint:
                 form = MXFP4 if self.model.expert_type == "e2m1" else refined
             for count in counts:
                 for problem in moe_problems(
-                    count, top_k, self.model.hidden, width, form, self._activation, self.x_type
+                    self.gpu, count, top_k, self.model.hidden, width, form, self._activation, self.dtype
                 ):
                     yield Layer("experts", problem)

@@ -5,22 +5,20 @@ import os
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 from ..base.environment import environment, parse_pair
-from ..base.formats import FLOAT32_BLOCKS, ScaleFormat
 from ..base.gpus import Gpu
 from ..core import manifest
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
+from ..weights.schemes import SCHEMES
 from . import config
 from .attention import attention_layers
-from .calls import implied_by_a_recording, in_every_scale_type, linear_problems
+from .calls import in_every_scale_type, linear_problems
 from .checkpoint import Checkpoint
 from .layers import Layer, Model, Parallel
 from .layouts import Serving, Work, as_sent
-from .quantisation import Stored
 
 MAX_COUNT = 1 << 16
 
@@ -66,30 +64,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--jobs", type=count, metavar="N", help="parallel compiles (default: from cores and free memory)")
 
 
-def _with_block_scales(work: Work, gpu: Gpu) -> Iterator[Work]:
-    """Release 808f157's transform packed block scales that were powers of two. Such a weight now keeps them."""
-    problem = work.problem
-    if not (gpu.is_sm12x and isinstance(problem, GemmProblem) and problem.b_type == "e4m3"):
-        return
-    if problem.sfb and problem.sfb.type == "packed" and not problem.needs_tiles:
-        yield replace(work, problem=replace(problem, sfb=ScaleFormat("f32", problem.sfb.depth, problem.sfb.depth)))
-
-
-def _through_linear(n: int, k: int) -> Iterator[Work]:
+def _through_linear(n: int, k: int, gpu: Gpu) -> Iterator[Work]:
     """What `linear` needs for a weight in blocks of 128 x 128. Only the commonest form is worth tuning unasked."""
-    usual = Stored("e4m3", FLOAT32_BLOCKS)
+    usual = SCHEMES["fp8"]
     for form in in_every_scale_type(usual):
         for bias in (False, True):
-            for problem in linear_problems(n, k, form, bias=bias):
+            for problem in linear_problems(gpu, n, k, form, bias=bias):
                 yield Work("--gemm", problem, served=form == usual and not bias)
 
 
-def _through_own_calls(model: Model, every_layout: bool) -> list[Layer]:
+def _through_own_calls(model: Model, every_layout: bool, gpu: Gpu) -> list[Layer]:
     """What `linear` and `moe` need. A model with unknown layers still gets the kernels of its known parts."""
     if not model.quantisation.is_known:
         return []
     try:
-        return Checkpoint(model, every_layout).layers()
+        return Checkpoint(model, every_layout, gpu).layers()
     except config.NotUnderstoodError as error:
         warnings.warn(f"nothing is built for linear and moe: {error}", stacklevel=1)
         return []
@@ -111,32 +100,31 @@ class Inputs:
                 f"--gemm and --manifest name {total} problems, but the most supported is {manifest.MAX_PROBLEMS}. "
                 "Give them to several runs."
             )
-        self.layers: list[Layer] = []
-        self.own_layers: list[Layer] = []
-        if args.model:
-            model = Model(config.load(args.model), parallel)
-            self.layers = model.layers()
-            self.own_layers = _through_own_calls(model, self.every_layout) + attention_layers(model.config, parallel)
-            if self.own_layers and not self.layers:
-                model.warn_if_unchecked()
-            if not (self.layers or self.own_layers):
-                print(
-                    f"{args.model} has nothing for sm12x_gemm: no known layers in FP8, FP4 or bf16, no "
-                    "sparse-attention indexer and no hyper-connections.",
-                    file=sys.stderr,
-                )
+        self.name, self.model = args.model, Model(config.load(args.model), parallel) if args.model else None
+        self.layers = self.model.layers() if self.model else []
+
+    def _own_layers(self, model: Model, gpu: Gpu) -> list[Layer]:
+        """Those that the plugins take whole. Which kernels they need depends on the card."""
+        found = _through_own_calls(model, self.every_layout, gpu) + attention_layers(model.config, model.parallel)
+        if found and not self.layers:
+            model.warn_if_unchecked()
+        if not (found or self.layers):
+            print(
+                f"{self.name} has nothing for sm12x_gemm: no known layers in FP8, FP4 or bf16, no sparse-attention "
+                "indexer and no hyper-connections.",
+                file=sys.stderr,
+            )
+        return found
 
     def _unmerged(self, card: Gpu, gpu: Gpu) -> Iterator[Work]:
         for layer in self.layers:
             yield from as_sent(layer.problem, layer.name, Serving(card, gpu, self.every_layout))
-        yield from (Work(layer.name, layer.problem) for layer in self.own_layers)
+        if self.model:
+            yield from (Work(layer.name, layer.problem) for layer in self._own_layers(self.model, gpu))
         for n, k in self.shapes:
             yield from as_sent(GemmProblem(1, n, k, aligned=n % 8 == 0), "--gemm", Serving(card, gpu, True))
-            yield from _through_linear(n, k)
-        for work in self.recorded:
-            yield work
-            yield from _with_block_scales(work, gpu)
-        yield from (Work("linear", each) for each in implied_by_a_recording([work.problem for work in self.recorded]))
+            yield from _through_linear(n, k, gpu)
+        yield from self.recorded
 
     def work(self, card: Gpu, gpu: Gpu) -> list[Work]:
         """Each distinct problem for `card`, when it runs the plans of `gpu`. Under emulation, those of both."""

@@ -3,31 +3,23 @@
 import fnmatch
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 
-from ..base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat, ValueType
+from ..base.formats import MXFP4_SCALES, ScaleFormat
 from ..core import stored
+from ..weights.schemes import SCHEMES, Scheme
 from .config import Config, NotUnderstoodError
 
-
-@dataclass(frozen=True, slots=True)
-class Stored:
-    """A weight's format. FP8 with no `scales` has one float32 scale for the whole weight, or one for each row."""
-
-    type: ValueType
-    scales: ScaleFormat | None = None
-    by_row: bool = False
-
-
-BF16, MXFP4, NVFP4 = Stored("bf16"), Stored("e2m1", MXFP4_SCALES), Stored("e2m1", NVFP4_SCALES)
-FP8_TENSOR, FP8_ROWS, MXFP8 = Stored("e4m3"), Stored("e4m3", by_row=True), Stored("e4m3", MXFP4_SCALES)
+BF16, MXFP4, NVFP4, FP8_TENSOR, FP8_ROWS = map(
+    SCHEMES.__getitem__, ("bf16", "mxfp4", "nvfp4", "fp8-tensor", "fp8-rows")
+)
+MXFP8 = Scheme("e4m3", MXFP4_SCALES)
 
 # ModelOpt's quant_algo, and the values of quant_method that name a format.
 _BY_NAME = {
     "fp8": FP8_TENSOR,
     "fp8_per_channel_per_token": FP8_ROWS,
     "fbgemm_fp8": FP8_ROWS,
-    "fp8_pb_wo": Stored("e4m3", FLOAT32_BLOCKS),
+    "fp8_pb_wo": SCHEMES["fp8"],
     "mxfp8": MXFP8,
     "mxfp4": MXFP4,
     "w4a16_mxfp4": MXFP4,
@@ -39,16 +31,16 @@ _EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_co
 _ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
 
-def _in_blocks(config: Config, block: list[object]) -> Stored:
+def _in_blocks(config: Config, block: list[object]) -> Scheme:
     for side in (128, 32):
         if block == [side, side]:
-            return Stored("e4m3", ScaleFormat("f32", side, side))
+            return Scheme("e4m3", ScaleFormat("f32", side, side))
     if block == [1, 32]:
         return MXFP8
     raise NotUnderstoodError(config, f"its scale blocks are {stored.show(block)}, not [128, 128], [32, 32] or [1, 32]")
 
 
-def _of_group(weights: Config) -> Stored | None:
+def _of_group(weights: Config) -> Scheme | None:
     """From the description that compressed-tensors gives a group's weights."""
     if weights.word("strategy") == "block":
         return _in_blocks(weights, weights.items("block_structure"))
@@ -99,7 +91,7 @@ class Quantisation:
         self._excluded = _Modules(config, (entry for name in _EXCLUSIONS for entry in section.items(name)))
         listed, groups = section.section("quantized_layers"), section.section("config_groups")
         name = section.word("quant_algo") or section.word("quant_method")
-        targets: dict[Stored | None, list[object]] = {}
+        targets: dict[Scheme | None, list[object]] = {}
         if listed.fields:
             for module in listed.fields:
                 targets.setdefault(_BY_NAME.get(listed.section(module).word("quant_algo")), []).append(module)
@@ -123,7 +115,7 @@ class Quantisation:
         return next(sides, None)
 
     @property
-    def formats(self) -> set[Stored]:
+    def formats(self) -> set[Scheme]:
         """The quantised formats that it has and the library takes."""
         return {form for form in self._targets if form}
 
@@ -132,7 +124,7 @@ class Quantisation:
         """Whether it is unquantised, or has any format that the library takes."""
         return bool(self.formats) or not self._targets
 
-    def of(self, module: str) -> Stored | None:
+    def of(self, module: str) -> Scheme | None:
         """The format of a module such as "layers.3.mlp.down_proj", or None for one that the library does not take."""
         if module in self._excluded or (module == "lm_head" and self._spares_head):
             return BF16

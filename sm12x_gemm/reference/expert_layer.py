@@ -3,17 +3,16 @@
 import torch
 from torch import Tensor
 
-from .linear_layer import dequantise_weight
+from ..base.encoding import matrix_to_nvfp4
+from ..weights.weight import Weight
+from .linear_layer import dequantise_weight, tensors_of
 from .operands import dequantise
-from .quantise import matrix_to_nvfp4
 
-ExpertWeight = Tensor | tuple[Tensor, ...]
+ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
 
 
 def _one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) -> Tensor:
-    values, *scales = (
-        part[expert] for part in ((weight,) if isinstance(weight, Tensor) else weight) if part is not None
-    )
+    values, *scales = (part[expert] for part in tensors_of(weight))
     if scales and scales[-1].shape == (2,):  # one for the gate's rows and one for the up rows
         half = len(values) // 2
         scales[-1] = scales[-1].repeat(half) if interleaved else scales[-1].repeat_interleave(half)
@@ -54,7 +53,7 @@ def moe(
     def as_input(rows: Tensor) -> Tensor:
         return dequantise(matrix_to_nvfp4(rows, by_row=True)) if quantize_input else rows.double()
 
-    experts = len(w13 if isinstance(w13, Tensor) else w13[0])
+    experts = len(tensors_of(w13)[0])
     local = list(range(experts)) if expert_map is None else expert_map.tolist()
     total = torch.zeros(x.shape, dtype=torch.float64, device=x.device)
     for chosen in topk_ids.unique().tolist():

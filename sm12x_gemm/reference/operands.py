@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..base.blocks import FP4_STORAGE, NVFP4_BLOCK
-from ..base.encoding import FP4, decode_scales, decode_values
+from ..base.encoding import FP4, FP4_STORAGE, decode_scales, decode_values
 from ..base.integers import ceil_div
 
 Operand = tuple[Tensor, ...]  # values and scales, and NVFP4's global scale
@@ -24,7 +23,7 @@ def dequantise(operand: Operand | Tensor, block: Block = (128, 128)) -> Tensor:
     if isinstance(operand, Tensor):
         return operand.double()
     if len(operand) == 3:
-        real, global_scale = dequantise(operand[:2], NVFP4_BLOCK), operand[2]
+        real, global_scale = dequantise(operand[:2], (1, 16)), operand[2]
         is_by_row = global_scale.dim() == real.dim() - 1
         return real.mul_(global_scale[..., None] if is_by_row else global_scale[..., None, None])
     values, scales = _decoded(operand[0]), decode_scales(operand[1])

@@ -70,23 +70,6 @@ def per_token_cast_to_fp4(x: Tensor, use_ue8m0: bool, gran_k: int = 128, use_pac
     return encoding.encode_fp4(values), _packed(scales) if use_packed_ue8m0 else scales
 
 
-def _divided(x: Tensor, divisor: float) -> Tensor:
-    # On CUDA, torch would multiply by the reciprocal of a Python number, which rounds differently.
-    return x / torch.full_like(x, divisor)
-
-
-def matrix_to_nvfp4(x: Tensor, by_row: bool = False) -> tuple[Tensor, Tensor, Tensor]:
-    """`by_row` gives each row a global scale of its own, as the layers do with tokens."""
-    blocks = x.float().unflatten(1, (-1, 16))
-    amax = blocks.abs().amax(2)
-    largest = amax.nan_to_num(0, 0).amax((1,) if by_row else (0, 1), keepdim=True).clamp(min=2.0**-100)
-    global_scale = _divided(largest, encoding.FP4_MAX * encoding.FP8_MAX)
-    scales = (_divided(amax, encoding.FP4_MAX) / global_scale).clamp(2.0**-9, encoding.FP8_MAX)
-    scales = torch.where(amax.isfinite(), scales, torch.nan).to(FP8)
-    values = encoding.encode_fp4((blocks / (scales.float() * global_scale)[..., None]).flatten(1))
-    return values.view(torch.uint8), scales, global_scale[:, 0] if by_row else global_scale[0, 0]
-
-
 def cast_to_nvfp4(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """FP4 values, an FP8 scale for each 16 of a row, and a global scale, amax / (6 * 448), for each matrix."""
     encoding.require("cast_to_nvfp4", "x", x, encoding.FLOATS, (2, 3))
@@ -100,5 +83,5 @@ def cast_to_nvfp4(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     if x.numel():
         # One matrix at a time, as a layer's experts in float32 may not fit in memory.
         for at in range(len(x)) if groups else (...,):
-            values[at], scales[at], global_scales[at] = matrix_to_nvfp4(x[at])
+            values[at], scales[at], global_scales[at] = encoding.matrix_to_nvfp4(x[at])
     return values, scales, global_scales

@@ -17,7 +17,7 @@ from .mhc_cases import MhcCase, mhc
 from .moe_cases import MoeCase, moe
 from .prenorm_cases import PrenormCase, prenorm
 from .topk_cases import TopkCase, topk
-from .weights import WEIGHT_FORMATS, WeightFormat
+from .weights import WEIGHT_FORMATS
 
 __all__ = [
     "BF16",
@@ -41,7 +41,6 @@ __all__ = [
     "Random",
     "Sizes",
     "TopkCase",
-    "WeightFormat",
     "attention",
     "check",
     "contiguous",

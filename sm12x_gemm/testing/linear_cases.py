@@ -11,10 +11,11 @@ from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
 from ..reference.linear_layer import quantises_at
+from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes, spread
 from .checker import Core, Guarded, Mismatch, check, core_for
 from .inputs import Random
-from .weights import WEIGHT_FORMATS, WeightFormat, draw_weight
+from .weights import WEIGHT_FORMATS, draw_weight
 
 QUICKLY_CHECKED_ROWS = 256
 
@@ -36,7 +37,7 @@ class LinearCase(Case):
 
     def _check_rows(self, rows: Tensor | slice, core: Core) -> float:
         out, scales = self.output.tensor[rows], self.weight[1] if len(self.weight) > 1 else None
-        quantises = quantises_at(len(self.x), self.options.get("quantize_input"))
+        quantises = quantises_at(len(self.x), self.weight, self.options.get("quantize_input"))
         x = reference.linear_input(self.x[rows], scales, quantises)
         weight = reference.dequantise_weight(*self.weight)
         exact, magnitude = x @ weight.T, x.abs() @ weight.abs_().T
@@ -59,7 +60,7 @@ def linear(
     n: int,
     k: int,
     device: Device,
-    form: WeightFormat = WEIGHT_FORMATS["fp8"],
+    form: Scheme = WEIGHT_FORMATS["fp8"],
     *,
     dtype: torch.dtype = torch.bfloat16,
     out_dtype: torch.dtype | None = None,

@@ -10,10 +10,11 @@ from torch import Tensor
 from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
+from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes, spread
 from .checker import Core, Guarded, Mismatch
 from .inputs import Random
-from .weights import WEIGHT_FORMATS, WeightFormat, draw_weight
+from .weights import WEIGHT_FORMATS, draw_weight
 
 # Values are rounded to 16 bits up to three times: after the activation, after the second product and at the end.
 # These are allowed, as shares of a token's root mean square: over all tokens, in one token, and in one element.
@@ -87,7 +88,7 @@ def moe(
     hidden: int,
     width: int,
     device: Device,
-    form: WeightFormat = WEIGHT_FORMATS["fp8"],
+    form: Scheme = WEIGHT_FORMATS["fp8"],
     *,
     dtype: torch.dtype = torch.bfloat16,
     bias: torch.dtype | None = None,

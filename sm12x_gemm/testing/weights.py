@@ -1,38 +1,19 @@
 """Seeded random weights as checkpoints hold them, for `linear` and `moe`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..base.encoding import FP8
-from ..base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat, ValueType
+from ..base.formats import NVFP4_SCALES, ScaleFormat
+from ..weights.schemes import SCHEMES, Scheme
 from .inputs import Random
 
-
-@dataclass(frozen=True, slots=True)
-class WeightFormat:
-    type: ValueType
-    scales: ScaleFormat | None = None  # for FP8 and FP4, None means one float32 scale for each row
-
-    @property
-    def bytes_per_value(self) -> float:
-        scale_bytes = {"f32": 4, "bf16": 2}.get(self.scales.type, 1) if self.scales else 0
-        each_scale = self.scales.rows * self.scales.depth if self.scales else 1
-        return {"e2m1": 0.5, "e4m3": 1, "bf16": 2}[self.type] + scale_bytes / each_scale
+WEIGHT_FORMATS = {name: SCHEMES[name] for name in ("fp8", "fp8-rows", "mxfp4", "nvfp4", "bf16")}
 
 
-WEIGHT_FORMATS = {
-    "fp8": WeightFormat("e4m3", FLOAT32_BLOCKS),
-    "fp8-rows": WeightFormat("e4m3"),
-    "mxfp4": WeightFormat("e2m1", MXFP4_SCALES),
-    "nvfp4": WeightFormat("e2m1", NVFP4_SCALES),
-    "bf16": WeightFormat("bf16"),
-}
-
-
-def draw_weight(random: Random, shape: Sequence[int], form: WeightFormat, parts: int = 1) -> tuple[Tensor, ...]:
+def draw_weight(random: Random, shape: Sequence[int], form: Scheme, parts: int = 1) -> tuple[Tensor, ...]:
     """Values [..., N, K], then any scales and global scales, such that a product with normal values is near 1 in size.
 
     NVFP4 gets a global scale for each of `parts`.

@@ -15,6 +15,7 @@ from ..bench.libraries import Library
 from ..bench.linear import Linear
 from ..ops.gemm.plan import is_contiguous
 from ..ops.gemm.problem import GemmProblem
+from ..weights.schemes import Scheme
 from . import tuner
 from .tuner import Span, doubling
 
@@ -108,8 +109,8 @@ class _Quantising(Linear):
     problem: GemmProblem = field(kw_only=True)
 
     @property
-    def weight_format(self) -> testing.WeightFormat:
-        return testing.WeightFormat(self.problem.b_type, self.problem.sfb)
+    def weight_format(self) -> Scheme:
+        return Scheme(self.problem.b_type, self.problem.sfb)
 
 
 @tuner.benchmark_for.register

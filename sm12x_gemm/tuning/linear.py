@@ -5,18 +5,19 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .. import testing
 from ..base.formats import FEW_TOKENS, Quantising
 from ..bench.benchmark import Benchmark
 from ..bench.linear import Linear
-from ..ops.linear.problem import LinearProblem, Matrix
-from ..ops.linear.weight import could_have_whole_scales
+from ..ops.linear.problem import LinearProblem
+from ..ops.matmul.matrix import Matrix
+from ..ops.matmul.operand import could_have_whole_scales
 from ..ops.moe.problem import MoeProblem
+from ..weights.schemes import Scheme
 from . import tuner
 
 
-def format_of(matrix: Matrix) -> testing.WeightFormat:
-    return testing.WeightFormat(matrix.type, matrix.scales)
+def format_of(matrix: Matrix) -> Scheme:
+    return Scheme(matrix.type, matrix.scales)
 
 
 def has_usual_scales(problem: LinearProblem | MoeProblem) -> bool:
@@ -29,7 +30,7 @@ class _ForProblem(Linear):
     problem: LinearProblem = field(kw_only=True)
 
     @property
-    def weight_format(self) -> testing.WeightFormat:
+    def weight_format(self) -> Scheme:
         return format_of(self.problem.matrix)
 
 

@@ -8,6 +8,7 @@ from .. import testing
 from ..bench.benchmark import Benchmark
 from ..bench.moe import Moe
 from ..ops.moe.problem import MoeProblem
+from ..weights.schemes import Scheme
 from . import tuner
 from .linear import format_of, has_usual_scales
 
@@ -17,7 +18,7 @@ class _ForProblem(Moe):
     problem: MoeProblem = field(kw_only=True)
 
     @property
-    def weight_format(self) -> testing.WeightFormat:
+    def weight_format(self) -> Scheme:
         return format_of(self.problem.matrix)
 
     def draw(self) -> testing.MoeCase:

@@ -1,6 +1,6 @@
 // A linear layer on up to 16 tokens that stay in 16 bits.
-/*% include "linear/weight.cuh" %*/
-/*% include "linear/stream.cuh" %*/
+/*% include "matmul/weight.cuh" %*/
+/*% include "matmul/stream.cuh" %*/
 
 constexpr Float OUT = Float::{{ plan.out_type }};
 constexpr int BLOCK_N = WARPS / WARPS_K * TILES * 16;

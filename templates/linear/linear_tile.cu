@@ -1,5 +1,5 @@
 // A linear layer on many tokens that stay in 16 bits.
-/*% include "linear/weight.cuh" %*/
+/*% include "matmul/weight.cuh" %*/
 
 constexpr Float OUT = Float::{{ plan.out_type }}, BIAS = OUT;
 constexpr bool ALIGNED_OUT = {{ plan.aligned }}, GATED = false, INTERLEAVED = false;
@@ -21,7 +21,7 @@ DEVICE Batch find_batch(const Params& p, int index) {
 
 DEVICE int token_of(const Params&, int row) { return row; }
 
-/*% include "linear/tile.cuh" %*/
+/*% include "matmul/tile.cuh" %*/
 
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_linear_tile(const __grid_constant__ Params p) {

@@ -1,7 +1,7 @@
 // The second half of an expert layer on a few tokens. A block gives some columns of one token: its warps share the
 // token's slots, and their weighted sums are added in a fixed order. An expert that tokens share is read for each.
-/*% include "linear/weight.cuh" %*/
-/*% include "linear/stream.cuh" %*/
+/*% include "matmul/weight.cuh" %*/
+/*% include "matmul/stream.cuh" %*/
 /*% include "moe/routing.cuh" %*/
 /*% include "moe/down.cuh" %*/
 

@@ -1,7 +1,7 @@
 // The second half of an expert layer on enough tokens that some share an expert. A block gives some columns of all
 // tokens. Its warps take the experts in turn, so each is read once, and then each token's slots are added in order.
-/*% include "linear/weight.cuh" %*/
-/*% include "linear/stream.cuh" %*/
+/*% include "matmul/weight.cuh" %*/
+/*% include "matmul/stream.cuh" %*/
 /*% include "moe/routing.cuh" %*/
 /*% include "moe/down.cuh" %*/
 

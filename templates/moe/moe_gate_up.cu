@@ -1,8 +1,8 @@
 // The first half of an expert layer on a few tokens, with no sort. There are blocks for every slot, but only those of
 // an expert's first slot work, on up to eight of its slots; then those of its ninth, and so on.
 // An MMA tile holds eight gate rows and their eight up rows, so that one lane has both.
-/*% include "linear/weight.cuh" %*/
-/*% include "linear/stream.cuh" %*/
+/*% include "matmul/weight.cuh" %*/
+/*% include "matmul/stream.cuh" %*/
 /*% include "moe/routing.cuh" %*/
 /*% include "moe/activation.cuh" %*/
 

@@ -13,6 +13,7 @@ struct Params {
     i64 x_stride, scale_row, scale_column;  // in bytes
     int rows, k;
     int blocks;  // scales in a row, with a packed row's padding
+    float floor;  // a block's largest magnitude counts as at least this
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) sm12x_quantise(const __grid_constant__ Params p) {
@@ -40,7 +41,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) sm12x_quantise(const __gri
     }
 
     // Compared as integers, so that a NaN wins and shows in the scale.
-    u32 largest = as_bits(1e-4f);
+    u32 largest = as_bits(p.floor);
 #pragma unroll
     for (int e = 0; e < 8; ++e) largest = max(largest, as_bits(x[e]) & 0x7fffffff);
 #pragma unroll

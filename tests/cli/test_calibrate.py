@@ -20,7 +20,8 @@ from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.cost_constants import GemmCosts
 from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
-from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
+from sm12x_gemm.ops.linear.problem import LinearProblem
+from sm12x_gemm.ops.matmul.matrix import Matrix
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.tuning import calibrator, fitting, trials, tuner
 

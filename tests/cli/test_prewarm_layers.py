@@ -13,10 +13,9 @@ from sm12x_gemm.base.formats import FLOAT32_BLOCKS, ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
 from sm12x_gemm.core import launch, manifest, planner, runtime, stored
-from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.moe.problem import MoeProblem
-from sm12x_gemm.ops.quantise.problem import QuantiseProblem
 from sm12x_gemm.prewarm import inputs
+from sm12x_gemm.weights.schemes import Scheme
 
 GPU = GPUS["rtx-pro-6000"]
 SIZES = (1, 9, 16, 17, 300)
@@ -168,20 +167,9 @@ def test_blocks_of_32_are_built_for_the_gemms_too(prewarmed, sent):
 def test_a_shape_covers_linear_with_any_bias_and_scale_type(prewarmed, sent, shape):
     built = prewarmed("--gemm", "{}x{}".format(*shape))
     for kind in ("f32", "e8m0", "bf16"):
-        form = testing.WeightFormat("e4m3", replace(FLOAT32_BLOCKS, type=kind))
+        form = Scheme("e4m3", replace(FLOAT32_BLOCKS, type=kind))
         for bias in (None, torch.bfloat16, torch.float32):
             assert all(sent(testing.linear(m, *shape, "cpu", form, bias=bias).run) <= built for m in SIZES)
-
-
-@pytest.mark.parametrize(("dtype", "name"), [(torch.bfloat16, "bf16"), (torch.float16, "f16")])
-def test_a_manifest_of_the_first_release_covers_linear(prewarmed, sent, tmp_path, dtype, name):
-    recorded = [QuantiseProblem(name), GemmProblem(1, 256, 512, out_type=name, accumulate=True)]
-    old = [
-        {key: value for key, value in stored.problem_to_json(each).items() if key != "quantises"} for each in recorded
-    ]
-    (tmp_path / "run").write_text("".join(json.dumps({"version": 1, "problem": each}) + "\n" for each in old))
-    built = prewarmed("--manifest", tmp_path / "run")
-    assert all(sent(testing.linear(m, 256, 512, "cpu", dtype=dtype, bias=dtype).run) == built for m in SIZES)
 
 
 @pytest.mark.parametrize("name", ["fp8", "mxfp4", "nvfp4", "bf16"])

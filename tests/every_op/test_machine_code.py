@@ -16,9 +16,10 @@ from sm12x_gemm.core.probe import ProbePlan
 from sm12x_gemm.jit import nvrtc
 from sm12x_gemm.jit.source import Source, render
 from sm12x_gemm.ops.gemm.problem import GemmProblem
-from sm12x_gemm.ops.linear.plan import StreamingPlan, TilingPlan
-from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
+from sm12x_gemm.ops.linear.problem import LinearProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem
+from sm12x_gemm.ops.matmul.matrix import Matrix
+from sm12x_gemm.ops.matmul.plan import StreamingPlan, TilingPlan
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
 from sm12x_gemm.ops.quantise.problem import QuantiseProblem

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ...base.blocks import FP4_STORAGE
+from ...base.encoding import FP4_STORAGE
 
 # DeepGEMM's einsum expressions in these letters.
 EXPRESSIONS = {"bhr,hdr->bhd": "mgk,gnk->mgn", "bhd,hdr->bhr": "mgk,gkn->mgn", "bhd,bhr->hdr": "kgm,kgn->gmn"}

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.blocks import FP4_STORAGE
-from ...base.encoding import FP4, FP8
+from ...base.encoding import FP4, FP4_STORAGE, FP8
 from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, NVFP4_SCALES, SCALE_TYPES, ScaleFormat
 from ...core.arguments import Arguments

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal
 
 from torch import Tensor
 
-from ...base.blocks import FP4_STORAGE
+from ...base.encoding import FP4_STORAGE
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import planner

@@ -5,68 +5,49 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import reference
-from ...base.blocks import FP4_STORAGE, weight_size
-from ...base.encoding import FLOATS, FP8, require
+from ...base.encoding import FLOATS, require
 from ...base.formats import Quantising
+from ...base.scalars import at_most
+from ...weights.formats import FORMATS, VALUE_DTYPES, format_of_tensors
+from ...weights.weight import Weight
+from ..gemm.checks import MAX_OUTPUTS
+from ..gemm.problem import MAX_M
 from . import launch
+from .gradient import input_gradient
 
 
-def with_aligned_rows(x: Tensor) -> Tensor:
-    """16-bit [rows, K] as the kernels read it: x itself, or else a copy. A traced graph does not know its offsets."""
-    has_good_strides = x.is_contiguous() or (x.stride(1) == 1 and x.stride(0) > 0 and x.stride(0) % 8 == 0)
-    if has_good_strides and (torch.compiler.is_compiling() or x.storage_offset() % 8 == 0):
-        return x
-    return x.clone(memory_format=torch.contiguous_format)
-
-
-def _forward(x: Tensor, parts: list[Any], quantize_input: Quantising, out: Tensor) -> Tensor:
-    rows, n = x.shape[:-1].numel(), out.shape[-1]
-    tokens = with_aligned_rows(x if x.dim() == 2 else x.reshape(rows, x.shape[-1]))
-    launch.linear("linear", [tokens, *parts], [out if out.dim() == 2 else out.view(rows, n)], (quantize_input,))
+def _forward(x: Tensor, parts: list[Any], options: tuple[str, Quantising], out: Tensor) -> Tensor:
+    if x.dim() == 2:
+        launch.linear("linear", [x, *parts], [out], options)
+    else:
+        rows = x.shape[:-1].numel()
+        launch.linear("linear", [x.reshape(rows, x.shape[-1]), *parts], [out.view(rows, out.shape[-1])], options)
     return out
-
-
-# An operator hides this from Inductor, whose Triton code cannot turn FP8 into float64.
-@torch.library.custom_op("sm12x_gemm::dequantise_weight", mutates_args=())
-def _dequantise(weight: Tensor, scales: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return reference.dequantise_weight(weight, scales, global_scale).to(dtype).contiguous()
-
-
-@_dequantise.register_fake
-def _dequantised_shape(weight: Tensor, scales: Tensor, global_scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    return weight.new_empty(weight_size(weight), dtype=dtype)
 
 
 class _WithGradient(torch.autograd.Function):
     """The quantising of x counts as the identity, as is usual when adapters are trained over a quantised model."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, scales: Any, global_scale: Any, bias: Any, *options: Any
-    ) -> Tensor:
-        quantize_input, dtype = options
-        ctx.save_for_backward(x if weight.requires_grad else None, weight, scales, global_scale)
+    def forward(ctx: Any, x: Tensor, values: Tensor, scales: Any, global_scale: Any, bias: Any, *rest: Any) -> Tensor:
+        ctx.format, quantize_input, dtype = rest
+        ctx.save_for_backward(x if values.requires_grad else None, values, scales, global_scale)
         ctx.x_dtype = x.dtype
-        out = x.new_empty((*x.shape[:-1], len(weight)), dtype=dtype)
-        return _forward(x, [weight, scales, global_scale, bias], quantize_input, out)
+        out = x.new_empty((*x.shape[:-1], len(values)), dtype=dtype)
+        return _forward(x, [values, scales, global_scale, bias], (ctx.format, quantize_input), out)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, scales, global_scale = ctx.saved_tensors
+        x, values, scales, global_scale = ctx.saved_tensors
         for_x, for_weight, _, _, for_bias = ctx.needs_input_grad[:5]
-        rows, narrow = gradient.reshape(gradient.shape[:-1].numel(), len(weight)), gradient.to(ctx.x_dtype)
-        if for_x and scales is not None:
-            weight = _dequantise(weight, scales, global_scale, ctx.x_dtype)
-        return (
-            narrow @ weight if for_x else None,
-            rows.to(x.dtype).T @ x.reshape(len(rows), x.shape[-1]) if for_weight else None,
-            None,
-            None,
-            rows.sum(0, dtype=torch.float32) if for_bias else None,
-            None,
-            None,
-        )
+        rows, of_x = gradient.reshape(gradient.shape[:-1].numel(), len(values)), None
+        if for_x and scales is None:
+            of_x = gradient.to(ctx.x_dtype) @ values
+        elif for_x:
+            of_x = input_gradient(rows, ctx.format, values, scales, global_scale, ctx.x_dtype)
+            of_x = of_x.view(*gradient.shape[:-1], of_x.shape[1])
+        of_weight = rows.to(x.dtype).T @ x.reshape(len(rows), x.shape[-1]) if for_weight else None
+        return of_x, of_weight, None, None, rows.sum(0, dtype=torch.float32) if for_bias else None, None, None, None
 
 
 def _needs_gradient(tensor: Any) -> bool:
@@ -75,7 +56,7 @@ def _needs_gradient(tensor: Any) -> bool:
 
 def linear(
     x: Tensor,
-    weight: Tensor,
+    weight: Weight | Tensor,
     weight_scales: Tensor | None = None,
     bias: Tensor | None = None,
     *,
@@ -88,15 +69,12 @@ def linear(
 
     Args:
         x: bfloat16 or float16 [..., K], with any strides.
-        weight: FP8 [N, K]; FP4 [N, K / 2] as uint8, int8 or float4_e2m1fn_x2; or bfloat16 [N, K].
-        weight_scales: None for bfloat16. For NVFP4, float8_e4m3fn [N, K / 16]. Otherwise float32, bfloat16, UE8M0 as
-            float8_e8m0fnu or uint8, or packed int32. The shape tells the block: 128 x 128, 1 x 128, 32 x 32, 1 x 32, a
-            whole row or the whole weight.
+        weight: A `Weight` of N x K values. Or its bare values, whose type and scales then tell the format.
+        weight_scales, global_scale: The other tensors of bare values, as in `Weight`.
         bias: bfloat16, float16 or float32 [N]. It is rounded to the type of the result.
-        global_scale: For NVFP4, float32: one for the weight or one for each row. It multiplies the weight.
-        quantize_input: Whether x is quantised. For FP8 and MXFP4 weights it is by default, to FP8 in blocks of 1 x 128.
-            With those, "prefill" quantises only more than 16 rows, and fewer are then faster and more exact.
-            For NVFP4 weights True quantises it to NVFP4, which costs much accuracy and is meant for long prefills.
+        quantize_input: Whether x is quantised: to FP8 for FP8 and MXFP4 weights, or to NVFP4 for NVFP4 weights, which
+            costs much accuracy. "prefill" quantises only more than 16 rows. None means "prefill" for FP8 and MXFP4
+            weights, and False for the others.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of x.
         out: Where to write the result.
 
@@ -107,8 +85,18 @@ def linear(
         TypeError, ValueError: An argument has the wrong type, shape, alignment or device, or `out` overlaps an input.
     """
     require("linear", "x", x, (torch.bfloat16, torch.float16))
-    require("linear", "weight", weight, (FP8, *FP4_STORAGE, torch.bfloat16), (2,))
-    n, k = weight_size(weight)
+    if isinstance(weight, Weight):
+        for name, given in (("weight_scales", weight_scales), ("global_scale", global_scale)):
+            if given is not None:
+                raise TypeError(
+                    f"linear: {name} is given, but must be None as weight is a Weight. Pass a bias by name."
+                )
+        format, weight_scales, global_scale = FORMATS[weight.format], weight.scales, weight.global_scale
+        require("linear", "weight", weight := weight.values, format.value_dtypes, (2,))
+    else:
+        require("linear", "weight", weight, VALUE_DTYPES, (2,))
+        format = format_of_tensors(weight, weight_scales)
+    n, k = format.size(weight)
     if x.dim() == 0 or x.shape[-1] != k:
         raise ValueError(f"linear: x has shape {tuple(x.shape)}, but must end in {k} as weight holds {n} x {k} values.")
     if out_dtype is not None and out_dtype not in FLOATS:
@@ -116,7 +104,9 @@ def linear(
     is_prefill = isinstance(quantize_input, str) and quantize_input == "prefill"
     if not (is_prefill or quantize_input is None or isinstance(quantize_input, bool)):
         raise TypeError(f"linear: quantize_input is {quantize_input!r}, but must be True, False, None or 'prefill'.")
-    shape = (*x.shape[:-1], n)
+    rows, shape = x.shape[:-1].numel(), (*x.shape[:-1], n)
+    at_most("linear", "the number of rows in x", rows, MAX_M)
+    at_most("linear", "the number of elements in the result", rows * n, MAX_OUTPUTS)
     if out is not None:
         require("linear", "out", out, (out_dtype,) if out_dtype else FLOATS)
         if out.shape != shape or not (out.dim() == 2 or out.is_contiguous()):
@@ -134,6 +124,6 @@ def linear(
         # Quantised tensors have no gradient. If they ask for one, the plain call's backward pass says so.
         and not any(map(_needs_gradient, (weight_scales, global_scale, None if weight_scales is None else weight)))
     ):
-        result: Tensor = _WithGradient.apply(x, *parts, quantize_input, dtype)
+        result: Tensor = _WithGradient.apply(x, *parts, format.name, quantize_input, dtype)
         return result if out is None else out.copy_(result)
-    return _forward(x, parts, quantize_input, x.new_empty(shape, dtype=dtype) if out is None else out)
+    return _forward(x, parts, (format.name, quantize_input), x.new_empty(shape, dtype=dtype) if out is None else out)

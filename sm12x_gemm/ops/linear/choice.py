@@ -9,8 +9,9 @@ from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import planner
 from ...core.plan import Plan
-from .costs import tile_cost
-from .plan import TRIP_BYTES, WARPS_K, LinearStreamPlan, LinearTilePlan, in_every_tile_shape, neighbours
+from ..matmul.costs import tile_cost
+from ..matmul.plan import TRIP_BYTES, WARPS_K, in_every_tile_shape, neighbours
+from .plan import LinearStreamPlan, LinearTilePlan
 from .problem import LinearProblem
 
 # The numbers of tokens whose best tiles are built. They serve all others too.

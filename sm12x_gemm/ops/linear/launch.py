@@ -5,8 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...base.blocks import LINEAR_BLOCKS
-from ...base.encoding import FLOATS, FP8
+from ...base.encoding import FLOATS, FP8, LAYER_FLOOR
 from ...base.environment import environment
 from ...base.formats import (
     FEW_TOKENS,
@@ -14,25 +13,23 @@ from ...base.formats import (
     FLOAT_TYPES,
     NVFP4_SCALES,
     SCALE_TYPES,
-    FloatType,
     Quantising,
     ScaleFormat,
 )
 from ...base.integers import align, ceil_div
 from ...core.arguments import Arguments, byte_strides
-from ...core.launch import Launch, announce, choose
+from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ...core.problem import Problem
-from ..gemm.checks import MAX_OUTPUTS, MAX_SCALE_STRIDE
+from ..gemm.checks import MAX_SCALE_STRIDE
 from ..gemm.operands import Operands, gemm_launch
-from ..gemm.problem import MAX_M, GemmProblem
+from ..gemm.problem import GemmProblem
+from ..matmul.nvfp4 import check_takes_nvfp4_tokens, nvfp4_product
+from ..matmul.operand import Operand, WeightNames, check_scales, check_weight
+from ..matmul.tokens import with_aligned_rows
 from ..quantise.calls import quantise_launches
 from ..quantise.nvfp4 import Nvfp4Rows, quantise_to_nvfp4
-from ..quantise.problem import QuantiseProblem
-from .nvfp4 import check_takes_nvfp4_tokens, nvfp4_product
 from .plan import LinearStreamPlan
 from .problem import LinearProblem
-from .weight import Weight, WeightNames, check_scales, check_weight
 
 NAMES = WeightNames("weight", "weight_scales", "global_scale", "bias")
 PREFETCH_US = 0.7  # about the gap between two kernels, in which memory would otherwise idle. More delays the loads
@@ -42,13 +39,7 @@ def _has_aligned_rows(tensor: Tensor) -> bool:
     return not (tensor.data_ptr() % 16 or byte_strides(tensor)[0] % 16)
 
 
-def quantising_problems(problem: GemmProblem, x_type: FloatType) -> list[Problem]:
-    """All that a layer with this GEMM may need to quantise its tokens: one launch for few, and two for many."""
-    fused = [] if problem.invariant or not problem.k else [replace(problem, quantises=x_type)]
-    return [*fused, QuantiseProblem(x_type), problem]
-
-
-def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> list[Launch]:
+def _by_gemm(arguments: Arguments, weight: Operand, x: Tensor, out: Tensor) -> list[Launch]:
     """For bf16 weights, and for tokens that are quantised to FP8."""
     (m, k), n, kind = x.shape, weight.matrix.n, weight.matrix.type
     bias, values = arguments.tensors["bias"], arguments.tensors["weight"]
@@ -71,28 +62,18 @@ def _by_gemm(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor) -> li
     if kind == "bf16":
         return [gemm_launch(arguments, problem, operands)]
 
-    scales, block = check_scales(arguments, "weight_scales", values, LINEAR_BLOCKS)
+    scales, block = check_scales(arguments, "weight_scales", values, weight.matrix.format)
     arguments.limit("a stride of weight_scales in bytes", max(byte_strides(scales)), MAX_SCALE_STRIDE)
     problem = replace(problem, sfa=FLOAT32_ROWS, sfb=ScaleFormat(SCALE_TYPES[scales.dtype], *block))
     operands = operands._replace(sfb=("weight_scales", scales[None]))
-    first, *others = quantising_problems(problem, weight.matrix.x_type)
-    for each in (first, *others):
-        announce(each, arguments)
-    if (
-        isinstance(first, GemmProblem)
-        and m <= FEW_TOKENS
-        and _has_aligned_rows(x)
-        and not environment().forces_gemm_plans
-    ):
-        return [gemm_launch(arguments, first, operands)]
     a = arguments.scratch("values", (m, k), FP8)
     # A K block's scales lie side by side. In rows, each would take a turn of the pipe that also feeds the MMAs.
     sfa = arguments.scratch("scales", (ceil_div(k, 128), align(m, 8)), torch.float32)[:, :m].T
     operands = operands._replace(a=("values", a[None]), sfa=("scales", sfa[None]))
-    return [*quantise_launches(arguments, x, sfa), gemm_launch(arguments, problem, operands)]
+    return [*quantise_launches(arguments, x, sfa, floor=LAYER_FLOOR), gemm_launch(arguments, problem, operands)]
 
 
-def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor, only_few: bool = False) -> Launch:
+def _by_widening(arguments: Arguments, weight: Operand, x: Tensor, out: Tensor, only_few: bool = False) -> Launch:
     m, matrix = len(x), weight.matrix
     invariant, aligned = (
         environment().batch_invariant,
@@ -113,12 +94,18 @@ def _by_widening(arguments: Arguments, weight: Weight, x: Tensor, out: Tensor, o
     return Launch(plan, min(tiles, arguments.sms * plan.blocks_per_sm), fields)
 
 
-@operation("linear", inputs=("x", *NAMES), outputs=("out",))
-def linear(arguments: Arguments, quantize_input: Quantising) -> list[Launch]:
+@operation("linear", inputs=("x", *NAMES), outputs=("out",), first_input=with_aligned_rows)
+def linear(arguments: Arguments, format: str, quantize_input: Quantising) -> list[Launch]:
     x, out = arguments.tensor("x", [torch.bfloat16, torch.float16], 2), arguments.tensor("out", FLOATS, 2)
-    weight = check_weight(arguments, NAMES, 2, FLOAT_TYPES[x.dtype], LINEAR_BLOCKS)
+    weight = check_weight(arguments, NAMES, format, 2, FLOAT_TYPES[x.dtype])
     matrix = weight.matrix
     can_quantise = matrix.type != "bf16" and matrix.scales != NVFP4_SCALES
+    if matrix.scales and matrix.scales.depth == 64:
+        if quantize_input is True:
+            raise arguments.error("quantize_input is True, but must not be with blocks of 64 x 64.")
+        quantize_input = False
+    if quantize_input is None and can_quantise:
+        quantize_input = "prefill"
     if quantize_input and matrix.type == "bf16":
         raise arguments.error(f"quantize_input is {quantize_input!r}, but must be False or None with bf16 weights.")
     if quantize_input == "prefill" and not can_quantise:
@@ -126,10 +113,7 @@ def linear(arguments: Arguments, quantize_input: Quantising) -> list[Launch]:
     if to_nvfp4 := quantize_input and matrix.scales == NVFP4_SCALES:
         check_takes_nvfp4_tokens(arguments, NAMES, weight)
     quantises = can_quantise and quantize_input is not False
-    if not quantises or quantize_input == "prefill":
-        arguments.rows_aligned("x")
-    arguments.limit("the number of rows in x", len(x), MAX_M)
-    arguments.limit("the number of elements in the result", out.numel(), MAX_OUTPUTS)
+    arguments.rows_aligned("x")
     arguments.writable("out")
     arguments.check_device()
     if not out.numel():

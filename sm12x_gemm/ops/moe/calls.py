@@ -7,24 +7,13 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import require
-from ..linear.calls import with_aligned_rows
+from ...base.scalars import at_most
+from ...weights.weight import Weight, unpacked
 from . import launch
-from .problem import ACTIVATIONS
+from .problem import ACTIVATIONS, MAX_SIDE, MAX_TOKENS
 
-ExpertWeight = Tensor | tuple[Tensor, ...]
+ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
 LARGEST_FLOAT32 = torch.finfo(torch.float32).max
-
-
-def _parts(name: str, weight: Any) -> tuple[Any, ...]:
-    """Values, scales and global scales, with None for those that it lacks."""
-    if isinstance(weight, Tensor):
-        return weight, None, None
-    if isinstance(weight, (tuple, list)) and len(weight) in (2, 3):
-        return (*weight, None)[:3]
-    came = f"has {len(weight)} parts" if isinstance(weight, (tuple, list)) else f"is a {type(weight).__name__}"
-    raise TypeError(
-        f"moe: {name} {came}, but must be a bfloat16 tensor, (values, scales) or (values, scales, global_scales)."
-    )
 
 
 def _number(name: str, value: Any) -> float:
@@ -57,9 +46,9 @@ def moe(
 
     Args:
         x: bfloat16 or float16 [T, H].
-        w13: [E, 2 W, H], gate rows and then up rows. It is a bfloat16 tensor, (values, scales) for FP8 and MXFP4, or
-            (values, scales, global_scales) for NVFP4. Each expert's tensors are as in `linear`; FP8 blocks may also be
-            64 x 64, and global or per-tensor scales may be [E, 2], for gate and up. H and W are multiples of 32.
+        w13: A `Weight` of [E, 2 W, H] values, gate rows and then up rows. Or its bare tensors: bfloat16 values,
+            (values, scales), or (values, scales, global_scales). Global and per-tensor scales may be [E, 2], for gate
+            and up. H and W are multiples of 32.
         w2: [E, H, W], in any of those forms.
         topk_ids: int32 or int64 [T, k], read on the device. An id that is out of range skips its slot.
         topk_weights: float32, bfloat16 or float16 [T, k], used as they are.
@@ -91,8 +80,10 @@ def moe(
         raise ValueError(f"moe: output_scale is {output_scale}, but must be finite in float32.")
     if not isinstance(quantize_input, bool):
         raise TypeError(f"moe: quantize_input is {quantize_input!r}, but must be True or False.")
-    weights = [*_parts("w13", w13), w13_bias, *_parts("w2", w2), w2_bias]
+    at_most("moe", "the number of tokens in x", len(x), MAX_TOKENS)
+    at_most("moe", "the hidden size (the columns of x)", x.shape[1], MAX_SIDE)
+    (first_format, *first), (second_format, *second) = unpacked("moe", "w13", w13), unpacked("moe", "w2", w2)
     out = x.new_empty(x.shape) if out is None else out
-    inputs = [with_aligned_rows(x), *weights, topk_ids, topk_weights, expert_map]
-    launch.moe("moe", inputs, [out], (activation, limit, scale, quantize_input))
+    inputs = [x, *first, w13_bias, *second, w2_bias, topk_ids, topk_weights, expert_map]
+    launch.moe("moe", inputs, [out], (first_format, second_format, activation, limit, scale, quantize_input))
     return out

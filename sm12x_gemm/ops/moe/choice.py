@@ -11,8 +11,8 @@ from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import planner
 from ...core.plan import Plan
-from ..linear.costs import tile_cost
-from ..linear.plan import TRIP_BYTES, WARPS_K, StreamingPlan, in_every_tile_shape, neighbours
+from ..matmul.costs import tile_cost
+from ..matmul.plan import TRIP_BYTES, WARPS_K, StreamingPlan, in_every_tile_shape, neighbours
 from .plan import CombinePlan, DownByExpertPlan, DownPlan, ExpertTilePlan, GateUpPlan, SortPlan
 from .problem import MoeProblem
 

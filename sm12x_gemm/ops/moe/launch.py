@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 
-from ...base.blocks import EXPERT_BLOCKS
 from ...base.encoding import FLOATS
 from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, float_code
@@ -13,12 +12,13 @@ from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
-from ..linear.nvfp4 import check_takes_nvfp4_tokens
-from ..linear.weight import Weight, check_weight
+from ..matmul.nvfp4 import check_takes_nvfp4_tokens
+from ..matmul.operand import Operand, check_weight
+from ..matmul.tokens import with_aligned_rows
 from .layer import W2, W13, Layer
 from .nvfp4 import quantised_launches
 from .plan import DownPlan, ExpertTilePlan, GateUpPlan
-from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOKENS, MAX_TOP_K, Activation, MoeProblem
+from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOP_K, Activation, MoeProblem
 
 MAX_IDS = 1 << 20  # entries of expert_map
 
@@ -69,7 +69,7 @@ def _sorted_launches(arguments: Arguments, layer: Layer, gate_up: ExpertTilePlan
     sorting = {name: name for name in ("token_of_row", "batches", "batch_count")}
 
     def tile_launch(
-        plan: ExpertTilePlan, weight: Weight, halves: tuple[slice, slice], fields: dict[str, Any]
+        plan: ExpertTilePlan, weight: Operand, halves: tuple[slice, slice], fields: dict[str, Any]
     ) -> Launch:
         first, second = (weight.tensor_map(plan.block_n // 2, plan.stage_k, rows) for rows in halves)
         fields |= sorting | {"first_half": first, "second_half": second, "weight": weight.fields, "limit": layer.limit}
@@ -95,14 +95,25 @@ def _sorted_launches(arguments: Arguments, layer: Layer, gate_up: ExpertTilePlan
     ]
 
 
-@operation("moe", inputs=("x", *W13, *W2, "topk_ids", "topk_weights", "expert_map"), outputs=("out",))
+@operation(
+    "moe",
+    inputs=("x", *W13, *W2, "topk_ids", "topk_weights", "expert_map"),
+    outputs=("out",),
+    first_input=with_aligned_rows,
+)
 def moe(
-    arguments: Arguments, activation: Activation, limit: float | None, output_scale: float, quantize_input: bool
+    arguments: Arguments,
+    w13_format: str | None,
+    w2_format: str | None,
+    activation: Activation,
+    limit: float | None,
+    output_scale: float,
+    quantize_input: bool,
 ) -> list[Launch]:
     x = arguments.tensor("x", [torch.bfloat16, torch.float16], 2)
     (tokens, hidden_size), x_type = x.shape, FLOAT_TYPES[x.dtype]
-    w13 = check_weight(arguments, W13, 3, x_type, EXPERT_BLOCKS, parts=2)
-    w2 = check_weight(arguments, W2, 3, x_type, EXPERT_BLOCKS)
+    w13 = check_weight(arguments, W13, w13_format, 3, x_type, parts=2)
+    w2 = check_weight(arguments, W2, w2_format, 3, x_type)
     experts, width = len(w13.values), w2.matrix.k
     first, second = ((len(each.values), each.matrix.n, each.matrix.k) for each in (w13, w2))
     if (first, second) != ((experts, 2 * width, hidden_size), (experts, hidden_size, width)):
@@ -119,7 +130,6 @@ def moe(
     if quantize_input:
         check_takes_nvfp4_tokens(arguments, W13, w13)
         check_takes_nvfp4_tokens(arguments, W2, w2)
-    arguments.limit("the number of tokens in x", tokens, MAX_TOKENS)
     routing = _check_routing(arguments, tokens, experts)
     out = arguments.tensor("out", [x.dtype], 2)
     arguments.shape("out", x.shape, "as x has")

@@ -9,7 +9,7 @@ from torch import Tensor
 from ...base.integers import align, ceil_div
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch
-from ..linear.weight import Weight, WeightNames
+from ..matmul.operand import Operand, WeightNames
 from .plan import CombinePlan, SortPlan
 
 W13, W2 = (WeightNames(name, f"{name}'s scales", f"{name}'s global scales", f"{name}_bias") for name in ("w13", "w2"))
@@ -22,8 +22,8 @@ class Layer:
 
     x: Tensor
     out: Tensor
-    w13: Weight
-    w2: Weight
+    w13: Operand
+    w2: Operand
     routing: dict[str, Any]
     top_k: int
     limit: float

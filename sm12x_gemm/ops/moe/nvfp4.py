@@ -14,7 +14,7 @@ from ...core.launch import Launch, choose
 from ...core.parameters import F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
-from ..linear.nvfp4 import nvfp4_product
+from ..matmul.nvfp4 import nvfp4_product
 from ..quantise.nvfp4 import NVFP4_ROWS_FIELDS, ROWS_A_BLOCK, Nvfp4Rows
 from .layer import W2, W13, Layer
 from .plan import ROUTING_FIELDS, CombinePlan, SortPlan

@@ -8,8 +8,8 @@ from ...base.formats import FEW_TOKENS, FloatType
 from ...base.integers import align
 from ...core.parameters import BOOL, F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
-from ..linear.plan import TILE_FIELDS, StreamingPlan, TilingPlan
-from ..linear.weight import WEIGHT_FIELDS
+from ..matmul.operand import WEIGHT_FIELDS
+from ..matmul.plan import TILE_FIELDS, StreamingPlan, TilingPlan
 from .problem import MAX_EXPERTS, Activation
 
 # Routing in routing.cuh.

@@ -5,7 +5,7 @@ from typing import ClassVar, Literal, get_args
 
 from ...base.formats import FEW_TOKENS
 from ...core.problem import Problem
-from ..linear.problem import Matrix
+from ..matmul.matrix import Matrix
 
 Activation = Literal["silu", "swigluoai", "gelu_tanh"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ... import reference
-from ...base.encoding import FP8, mn_major
+from ...base.encoding import DEEP_GEMM_FLOOR, FP8, mn_major
 from ...base.formats import FLOAT_TYPES
 from ...base.integers import align, ceil_div
 from ...core import gradients, runtime
@@ -20,7 +20,12 @@ from .problem import MAX_K, MAX_SCALES, QuantiseProblem
 
 
 def quantise_launches(
-    arguments: Arguments, x: Tensor, scales: Tensor, depth: int = 128, ue8m0: bool = False
+    arguments: Arguments,
+    x: Tensor,
+    scales: Tensor,
+    depth: int = 128,
+    ue8m0: bool = False,
+    floor: float = DEEP_GEMM_FLOOR,
 ) -> list[Launch]:
     """From the argument "x" to the tensors "values" and "scales", which may be arguments or scratch."""
     (rows, k), packed = x.shape, scales.dtype == torch.int32
@@ -44,6 +49,7 @@ def quantise_launches(
         "rows": rows,
         "k": k,
         "blocks": blocks,
+        "floor": floor,
     }
     return [Launch(plan, grid, fields)]
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...core import planner
-from ...core.parameters import I32, I64, POINTER, Struct
+from ...core.parameters import F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from .problem import QuantiseProblem
 
@@ -17,6 +17,7 @@ class QuantisePlan(Plan):
         **dict.fromkeys(("x", "values", "scales"), POINTER),
         **dict.fromkeys(("x_stride", "scale_row", "scale_column"), I64),
         **dict.fromkeys(("rows", "k", "blocks"), I32),
+        floor=F32,
     )
 
     problem: QuantiseProblem

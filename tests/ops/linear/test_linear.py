@@ -17,14 +17,14 @@ pytest_plugins = "call_fixtures"
 
 
 def check(x, weight, bias, block, stored=None):
-    y = sm12x_gemm.linear(x, *stored or weight, bias)
+    y = sm12x_gemm.linear(x, *stored or weight, bias, quantize_input=True)
     assert (y.shape, y.dtype) == ((*x.shape[:-1], N), x.dtype)
     a = reference.dequantise(reference.per_token_cast_to_fp8(x.reshape(-1, K), False), (1, 128))
     exact = a @ reference.dequantise(weight, block).T
     magnitude = a.abs() @ reference.dequantise(absolute(weight), block).T
     if bias is not None:
         exact, magnitude = exact + bias.to(x.dtype), magnitude + bias.abs()
-    for result in (y, reference.linear(x, *stored or weight, bias)):
+    for result in (y, reference.linear(x, *stored or weight, bias, quantize_input=True)):
         testing.check(result.reshape(-1, N), exact, magnitude, testing.core_for(x.device))
 
 
@@ -66,7 +66,7 @@ def test_mxfp4_stored_as_plain_bytes(device):
 def test_the_readmes_example(device):
     (example,) = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "README.md").read_text(), re.DOTALL)
     exec(example.replace('"cuda"', f'"{device}"'), made := {})
-    assert torch.equal(made["y"], made["d"])
+    assert (made["y"] - made["d"]).norm() < 0.05 * made["y"].norm()
     torch.testing.assert_close(
         made["y"], reference.linear(made["x"], made["weight"], made["scales"]), atol=0.01, rtol=0.01
     )

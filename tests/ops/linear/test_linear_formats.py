@@ -25,8 +25,8 @@ def test_formats_with_tokens_in_16_bits(device, launches, tokens, name):
 @pytest.mark.parametrize("tokens", [FEW, on_gpu(16), on_gpu(MANY)])
 @every_form([name for name in FORMS if name not in ("nvfp4", "bf16")], "fp8", "mxfp4")
 def test_formats_with_quantised_tokens(device, launches, tokens, name):
-    checked(testing.linear(tokens, N, K, device, FORMS[name]))
-    assert len(launches) == 1 + (tokens > 16)
+    checked(testing.linear(tokens, N, K, device, FORMS[name], quantize_input=True))
+    assert len(launches) == 2
 
 
 @pytest.mark.parametrize(("tokens", "count"), [(0, 0), (16, 1), (17, 2)])
@@ -50,13 +50,14 @@ def test_prefill_is_for_the_formats_that_quantise_by_default(device, refuse, nam
     refuse(testing.linear(FEW, N, K, device, FORMS[name], quantize_input="prefill"), "quantize_input is 'prefill'")
 
 
-@pytest.mark.parametrize(("name", "quantises"), [("fp8", True), ("mxfp4", True), ("nvfp4", False), ("bf16", False)])
-def test_which_formats_quantise_by_default(device, name, quantises):
-    case = testing.linear(FEW, N, K, device, FORMS[name], bias=None if quantises else torch.float32)
-    asked = twin(replace(case, options=case.options | {"quantize_input": quantises}))
+@both_paths
+@pytest.mark.parametrize(
+    ("name", "wish"), [("fp8", "prefill"), ("mxfp4", "prefill"), ("nvfp4", False), ("bf16", False)]
+)
+def test_each_formats_default(device, tokens, name, wish):
+    case = testing.linear(tokens, N, K, device, FORMS[name], bias=None if wish else torch.float32)
+    asked = twin(replace(case, options=case.options | {"quantize_input": wish}))
     assert same_bits(case.run(), asked.run())
-    if quantises:
-        assert not same_bits(case.result, twin(replace(case, options={"quantize_input": False})).run())
 
 
 @pytest.mark.parametrize("tokens", [FEW, on_gpu(MANY)])
@@ -124,37 +125,10 @@ def test_a_rows_bits_do_not_follow_the_batch_when_asked(device, setenv, name):
         assert same_bits(alone.run(), whole[part])
 
 
-def through_an_identity(x):
-    """Each value of x as linear's one launch quantises it, and as the quantiser does."""
-    k = x.shape[1]
-    weight = torch.eye(k, device=x.device).to(FP8), fp8_ones((k, k), x.device)[1]
-    seen = torch.cat([sm12x_gemm.linear(rows, *weight, out_dtype=torch.float32) for rows in x.split(16)])
-    values, scales = reference.per_token_cast_to_fp8(x, use_ue8m0=False)
-    return seen, values.float() * scales.repeat_interleave(128, 1)
-
-
-@pytest.mark.parametrize("below", [0, 1, 9, on_gpu(14), on_gpu(17)])
-@pytest.mark.parametrize("exponent", [0, on_gpu(-15), on_gpu(100)])
-def test_one_launch_quantises_every_pair_of_mantissas_as_the_quantiser_does(device, below, exponent):
-    mantissas = 1 + torch.arange(128, device=device) / 128
-    # A block has its largest value and half of the mantissas, `below` powers of two under it.
-    x = torch.zeros(128, 2, 128, device=device)
-    x[..., :64], x[..., 127] = mantissas.view(2, 64) * 2.0**-below, mantissas[:, None]
-    x = torch.minimum(x, mantissas[:, None, None]) * 2.0**exponent
-    x[..., 1::2] *= -1
-    seen, wanted = through_an_identity(x.view(128, 256).bfloat16())
-    # The neighbours of an FP8 value are over 6% away.
-    torch.testing.assert_close(seen, wanted, rtol=1e-6, atol=0)
-
-
-def test_one_launch_quantises_special_values_as_the_quantiser_does(device):
-    x = testing.Random(device).normal((16, 256), torch.bfloat16)
-    x[0], x[1, :128], x[2], x[3] = 0, -0.0, 1e-30, x[3] * 1e-6
-    x[4, 7], x[5, 130], x[6, 255], x[7, 0] = torch.inf, -torch.inf, torch.nan, 3e38
-    seen, wanted = through_an_identity(x)
-    assert seen[4:7].isnan().all() and not seen[0].any()
-    finite = [0, 1, 2, 3, *range(7, 16)]
-    torch.testing.assert_close(seen[finite], wanted[finite], rtol=1e-6, atol=0)
+@pytest.mark.parametrize("size", [2.0**-33, 2.0**-100, 2.0**100])
+def test_quantised_tokens_of_any_size_survive(device, size):
+    x, weight = full((FEW, 128), size, torch.bfloat16, device), fp8_ones((8, 128), device)
+    expect(torch.tensor(128 * size), x, *weight, quantize_input=True)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,9 @@ from sm12x_gemm import testing
 from sm12x_gemm.base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.core import planner, runtime
-from sm12x_gemm.ops.linear.problem import LinearProblem, Matrix
-from sm12x_gemm.ops.linear.weight import could_have_whole_scales
+from sm12x_gemm.ops.linear.problem import LinearProblem
+from sm12x_gemm.ops.matmul.matrix import Matrix
+from sm12x_gemm.ops.matmul.operand import could_have_whole_scales
 from sm12x_gemm.ops.moe.problem import MoeProblem
 
 FORMATS = {

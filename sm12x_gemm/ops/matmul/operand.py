@@ -1,4 +1,4 @@
-"""Checks a weight's tensors, as a checkpoint holds them, and describes them to the kernels. Experts use this too."""
+"""Checks a weight's tensors, as a checkpoint holds them, and describes them to the kernels."""
 
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -6,16 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...base.blocks import FP4_STORAGE, Block, block_scales, weight_size
 from ...base.encoding import FLOATS, FP8
-from ...base.formats import SCALE_TYPES, FloatType, ScaleFormat, ValueType, float_code
+from ...base.formats import SCALE_TYPES, FloatType, ScaleFormat, float_code
 from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides, map_strides
 from ...core.launch import Mapped
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...jit.driver import TensorMapShape
-from ..gemm.problem import K_MULTIPLES, MAX_K, MAX_N
-from .problem import Matrix
+from ...weights.formats import FORMATS, VALUE_DTYPES, Block, Format, format_of_tensors
+from ..gemm.problem import MAX_K, MAX_N
+from .matrix import Matrix
 
 _STRIDES = (
     *("expert_stride", "row_stride"),
@@ -39,7 +39,9 @@ class WeightNames(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Weight:
+class Operand:
+    """A checked weight."""
+
     matrix: Matrix
     values: Tensor  # a view as [experts, N, bytes]
     scales: Tensor | None  # a view with one for each block, as [experts, rows, columns]
@@ -64,7 +66,7 @@ class Weight:
 
 def stage_scale_bytes(matrix: Matrix) -> int:
     """The size of a row's scales for 128 elements."""
-    return 128 // matrix.scales.depth * {"f32": 4, "bf16": 2}.get(matrix.scales.type, 1) if matrix.scales else 0
+    return 128 // matrix.scales.depth * matrix.scales.bytes if matrix.scales else 0
 
 
 def could_have_whole_scales(matrix: Matrix) -> bool:
@@ -72,21 +74,22 @@ def could_have_whole_scales(matrix: Matrix) -> bool:
     return bool(matrix.scales and matrix.scales.depth < 128 and stage_scale_bytes(matrix) >= 4 and matrix.k % 128 == 0)
 
 
-def check_scales(arguments: Arguments, name: str, values: Tensor, blocks: tuple[Block, ...]) -> tuple[Tensor, Block]:
+def check_scales(arguments: Arguments, name: str, values: Tensor, format: Format) -> tuple[Tensor, Block]:
     """A view of the scales with one for each block, and that block."""
-    is_fp4, (n, k) = values.dtype in FP4_STORAGE, weight_size(values)
-    scales = arguments.tensor(name, [*SCALE_TYPES, torch.uint8, *[FP8] * is_fp4])
+    (n, k), scales = format.size(values), arguments.tensor(name, format.scale_dtypes)
     if scales.dtype == torch.int32 and scales.shape == (*values.shape[:-1], 1) and 32 < k <= 128:
         raise arguments.error(
             f"{name} has one packed word for each row of {k} values, which may hold one scale or one for each 32 "
             "values. Pass them as uint8 or float32, whose shape tells."
         )
-    if (found := block_scales(scales, values, blocks)) is None:
-        usual = (*values.shape[:-2], ceil_div(n, 128), ceil_div(k, 128))
-        others = ", ".join(f"{rows} x {depth}" for rows, depth in blocks[1:])
-        needs = f"one scale for each block of 128 x 128 {usual}, {others}, for each row, or for the whole weight"
-        if is_fp4:
-            needs += f". NVFP4's are {FP8} of shape {(*values.shape[:-1], k // 16)}"
+    if (found := format.block_scales(scales, values)) is None:
+        (rows, depth), *others = format.blocks
+        usual = (*values.shape[:-2], ceil_div(n, rows), ceil_div(k, depth))
+        needs = f"one scale for each block of {rows} x {depth} {usual}"
+        if others:
+            needs += (
+                f", {', '.join(f'{rows} x {depth}' for rows, depth in others)}, for each row, or for the whole weight"
+            )
         raise arguments.error(f"{name} has shape {tuple(scales.shape)}, but a {n} x {k} weight needs {needs}.")
     if scales.dtype == FP8:
         arguments.rows_contiguous(name)
@@ -108,36 +111,40 @@ def _global_strides(scales: Tensor, values: Tensor, parts: int) -> tuple[int, in
 
 
 def check_weight(
-    arguments: Arguments, names: WeightNames, dims: int, x_type: FloatType, blocks: tuple[Block, ...], parts: int = 1
-) -> Weight:
+    arguments: Arguments, names: WeightNames, format_name: str | None, dims: int, x_type: FloatType, parts: int = 1
+) -> Operand:
     """`dims` is 3 for experts. `parts` is 2 for gate and up rows, each of which may have a global scale."""
-    values = arguments.tensor(names.values, [FP8, *FP4_STORAGE, torch.bfloat16], dims)
-    kind: ValueType = "e4m3" if values.dtype == FP8 else "bf16" if values.dtype == torch.bfloat16 else "e2m1"
-    n, k = weight_size(values)
-    if k % K_MULTIPLES[kind]:
+    values = arguments.tensor(names.values, FORMATS[format_name].value_dtypes if format_name else VALUE_DTYPES, dims)
+    format = FORMATS[format_name] if format_name else format_of_tensors(values, arguments.tensors[names.scales])
+    n, k = format.size(values)
+    if k % format.k_multiple:
         raise arguments.error(
-            f"{names.values} holds {n} x {k} values, but K must be a multiple of {K_MULTIPLES[kind]}."
+            f"{names.values} holds {n} x {k} values, but K must be a multiple of {format.k_multiple}."
         )
     arguments.limit(f"N (the rows of {names.values})", n, MAX_N)
     arguments.limit(f"K (the columns of {names.values})", k, MAX_K)
     arguments.rows_aligned(names.values)
 
-    given, matrix = arguments.tensors[names.scales], Matrix(n, k, kind, None, x_type)
+    given, matrix = arguments.tensors[names.scales], Matrix(n, k, format.value_type, None, x_type)
     scales, global_name, global_strides = None, names.globals, None
-    if kind == "bf16":
+    if not format.scale_dtypes:
         if given is not None or x_type != "bf16":
             raise arguments.error(
                 f"{names.values} is torch.bfloat16, so x must be too and {names.scales} must be None."
             )
-    elif getattr(given, "dtype", None) == torch.float32 and (global_strides := _global_strides(given, values, parts)):
+    elif (
+        not format.has_global_scale
+        and getattr(given, "dtype", None) == torch.float32
+        and (global_strides := _global_strides(given, values, parts))
+    ):
         global_name = names.scales  # scales of whole rows cost nothing as global ones
     else:
-        scales, block = check_scales(arguments, names.scales, values, blocks)
+        scales, block = check_scales(arguments, names.scales, values, format)
         scales = scales if dims == 3 else scales[None]
         matrix = replace(matrix, scales=ScaleFormat(SCALE_TYPES.get(scales.dtype, "e4m3"), *block))
 
     if arguments.tensors[names.globals] is not None:
-        if scales is None or scales.dtype != FP8:
+        if not format.has_global_scale:
             raise arguments.error(f"{names.globals} is given, but only NVFP4, whose scales are {FP8}, has one.")
         given = arguments.tensor(names.globals, [torch.float32])
         if (global_strides := _global_strides(given, values, parts)) is None:
@@ -156,4 +163,4 @@ def check_weight(
     strides = [*byte_strides(values)[:2], *([0] * 3 if scales is None else byte_strides(scales))]
     strides += [*(global_strides or [0] * 3), *bias_strides]
     fields = {"values": names.values, "scales": names.scales, "globals": global_name, "bias": names.bias}
-    return Weight(matrix, values, scales, fields | dict(zip(_STRIDES, strides, strict=True), bias_type=bias_type))
+    return Operand(matrix, values, scales, fields | dict(zip(_STRIDES, strides, strict=True), bias_type=bias_type))

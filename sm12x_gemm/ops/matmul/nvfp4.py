@@ -13,10 +13,10 @@ from ..gemm.nvfp4 import has_whole_words
 from ..gemm.operands import Operands, gemm_launch, has_aligned_rows
 from ..gemm.problem import NVFP4_K_MULTIPLE, GemmProblem
 from ..quantise.nvfp4 import Nvfp4Rows
-from .weight import Weight, WeightNames
+from .operand import Operand, WeightNames
 
 
-def check_takes_nvfp4_tokens(arguments: Arguments, names: WeightNames, weight: Weight) -> None:
+def check_takes_nvfp4_tokens(arguments: Arguments, names: WeightNames, weight: Operand) -> None:
     if weight.scales is None or weight.matrix.scales != NVFP4_SCALES:
         raise arguments.error(f"quantize_input is True, but must be False unless {names.values} is NVFP4.")
     if weight.matrix.k % NVFP4_K_MULTIPLE:
@@ -38,7 +38,7 @@ def nvfp4_product(
     arguments: Arguments,
     tokens: Nvfp4Rows,
     names: WeightNames,
-    weight: Weight,
+    weight: Operand,
     out: tuple[str, Tensor],
     expert_ends: str | None = None,
     finishes: bool = True,

@@ -55,7 +55,7 @@ static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "the plan's smem_bytes di
 using Sums = float[TILES][BLOCK_M / 8][4];
 
 // The core gives place_of_piece() and multiply_rows().
-/*% include "linear/tile_wgmma.cuh" if plan.wgmma else "linear/tile_mma.cuh" %*/
+/*% include "matmul/tile_wgmma.cuh" if plan.wgmma else "matmul/tile_mma.cuh" %*/
 
 // Calls visit(batch, column) for this block's tiles. A band of batches goes through all columns before the next does,
 // so that L2 holds its tokens. Each batch is looked up one tile ahead.

@@ -1,0 +1,46 @@
+"""A weight as problems and plans describe it."""
+
+from dataclasses import dataclass
+
+from ...base.formats import FloatType, ScaleFormat, ValueType
+from ...weights.formats import Format, format_of_types
+from ..gemm.problem import MAX_K, MAX_N
+
+
+@dataclass(frozen=True, slots=True)
+class Matrix:
+    """A weight as its kernels see it, and the type of the tokens, to which they widen it."""
+
+    n: int
+    k: int
+    type: ValueType
+    scales: ScaleFormat | None  # None also for float32 scales of whole rows, which multiply the finished sums
+    x_type: FloatType = "bf16"
+
+    @property
+    def format(self) -> Format:
+        return format_of_types(self.type, self.scales)
+
+    @property
+    def bits(self) -> int:
+        return self.format.bits
+
+    @property
+    def row_bytes(self) -> int:
+        return self.k * self.bits // 8
+
+    def __str__(self) -> str:
+        return f"{self.n}x{self.k} {self.type}" + (f" {self.scales}" if self.scales else "")
+
+    def requirements(self) -> dict[str, bool]:
+        multiple, scales = self.format.k_multiple, self.scales
+        is_nvfp4 = scales is not None and scales.type == "e4m3"
+        return {
+            f"N must be 1 to {MAX_N}": 1 <= self.n <= MAX_N,
+            f"K must be a multiple of {multiple}, up to {MAX_K}": self.k in range(multiple, MAX_K + 1, multiple),
+            "tokens must be bf16 or f16": self.x_type != "f32",
+            "bf16 weights have no scales, and need bf16 tokens": self.type != "bf16"
+            or (not scales and self.x_type == "bf16"),
+            "only FP4 can have FP8 scales": not is_nvfp4 or self.type == "e2m1",
+            "the scales must cover a known block": not scales or (scales.rows, scales.depth) in self.format.blocks,
+        }

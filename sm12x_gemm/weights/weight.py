@@ -1,0 +1,72 @@
+"""`Weight`: a format's name and its tensors."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils._pytree import GetAttrKey, register_pytree_node
+
+from .formats import FORMATS
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A weight as its checkpoint holds it, for `linear` and `moe`. It copies nothing, and the calls check its tensors.
+
+    The shapes are for N x K values. Experts have a leading dimension on each tensor.
+
+    Args:
+        format: "fp8", "mxfp4", "nvfp4" or "bf16".
+        values: float8_e4m3fn [N, K]; FP4 [N, K / 2] as uint8, int8 or float4_e2m1fn_x2; or bfloat16 [N, K].
+        scales: None for "bf16". For "nvfp4", float8_e4m3fn [N, K / 16]. Otherwise float32, bfloat16, UE8M0 as
+            float8_e8m0fnu or uint8, or packed int32. The shape tells the block: 128 x 128, 1 x 128, 64 x 64, 32 x 32,
+            1 x 32, a whole row or the whole weight.
+        zeros: None, since none of these formats has zero points.
+        global_scale: For "nvfp4", float32: one for the weight or one for each row. It multiplies the weight.
+
+    Raises:
+        ValueError: The format is unknown, or `zeros` is given.
+    """
+
+    format: str
+    values: Tensor
+    scales: Tensor | None = None
+    _: KW_ONLY
+    zeros: Tensor | None = None
+    global_scale: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.format, str) or self.format not in FORMATS:
+            came = repr(self.format) if isinstance(self.format, str) else f"a {type(self.format).__name__}"
+            raise ValueError(f"Weight: format is {came}, but must be one of {', '.join(map(repr, FORMATS))}.")
+        if self.zeros is not None:
+            raise ValueError(f"Weight: zeros is given, but must be None, as {self.format!r} has no zero points.")
+
+
+_TENSORS = ("values", "scales", "zeros", "global_scale")
+
+# As a pytree, a Weight can be an input of torch.export and of the other tracers.
+register_pytree_node(
+    Weight,
+    lambda weight: ([getattr(weight, name) for name in _TENSORS], weight.format),
+    lambda tensors, format: Weight(format, **dict(zip(_TENSORS, tensors, strict=True))),
+    flatten_with_keys_fn=lambda weight: (
+        [(GetAttrKey(name), getattr(weight, name)) for name in _TENSORS],
+        weight.format,
+    ),  # type: ignore[misc]
+    serialized_type_name="sm12x_gemm.Weight",
+)
+
+
+def unpacked(call: str, name: str, weight: Any) -> tuple[str | None, Any, Any, Any]:
+    """The format, values, scales and global scale of a Weight, a tensor or a tuple. Only a Weight names its format."""
+    if isinstance(weight, Weight):
+        return weight.format, weight.values, weight.scales, weight.global_scale
+    if isinstance(weight, Tensor):
+        return None, weight, None, None
+    if isinstance(weight, (tuple, list)) and len(weight) in (2, 3):
+        return None, weight[0], weight[1], weight[2] if len(weight) == 3 else None
+    came = f"has {len(weight)} parts" if isinstance(weight, (tuple, list)) else f"is a {type(weight).__name__}"
+    raise TypeError(
+        f"{call}: {name} {came}, but must be a Weight, a tensor, (values, scales) or (values, scales, global_scales)."
+    )
