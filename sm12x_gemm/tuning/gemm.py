@@ -7,25 +7,17 @@ from functools import partial
 import torch
 
 from .. import testing
-from ..base.formats import FEW_TOKENS
 from ..base.settings import get_theoretical_mk_alignment_for_contiguous_layout
 from ..bench.benchmark import Benchmark
 from ..bench.gemm import Gemm, Routed
 from ..bench.libraries import Library
-from ..bench.linear import Linear
 from ..ops.gemm.plan import is_contiguous
 from ..ops.gemm.problem import GemmProblem
-from ..weights.schemes import Scheme
 from . import tuner
 from .tuner import Span, doubling
 
 MAX_MASKED_ROWS = 256  # the layout is for decoding
 TOP_K = 8  # experts for each token, in nearly every model
-
-
-def _suits_linear(problem: GemmProblem) -> bool:
-    """Whether a case of `linear` leads to this problem. Up to a depth of 128, the scales' shape may tell otherwise."""
-    return problem.quantises == "bf16" and problem.grouping == "dense" and problem.k > 128
 
 
 @tuner.can_tune.register
@@ -40,8 +32,7 @@ def _can_tune(problem: GemmProblem) -> bool:
         and all(getattr(problem, name) == getattr(plain, name) for name in ("out_type", "accumulate", "aligned"))
         and (problem.grouping != "batched" or problem.b_type != "e2m1")  # one recipe cannot describe that
         and problem.k > 0
-        and (problem.quantises is None or _suits_linear(problem))
-        and not (problem.invariant or problem.needs_tiles or problem.heads)
+        and not (problem.invariant or problem.needs_tiles or problem.heads or problem.quantises)
     )
 
 
@@ -52,9 +43,6 @@ def _live_rows(problem: GemmProblem) -> int:
 
 @tuner.spans.register
 def _spans(problem: GemmProblem, max_m: int) -> Iterator[Span]:
-    if problem.quantises:
-        yield from doubling(problem, 1, min(max_m, FEW_TOKENS))
-        return
     if not is_contiguous(problem):
         yield from doubling(problem, 1, min(max_m, MAX_MASKED_ROWS) if problem.grouping == "masked" else max_m)
         return
@@ -104,19 +92,8 @@ class _EqualGroups(_InFormats):
         return testing.dense(m, *rest) if self.problem.grouping == "dense" else testing.einsum(m, groups, *rest)
 
 
-@dataclass(frozen=True)
-class _Quantising(Linear):
-    problem: GemmProblem = field(kw_only=True)
-
-    @property
-    def weight_format(self) -> Scheme:
-        return Scheme(self.problem.b_type, self.problem.sfb)
-
-
 @tuner.benchmark_for.register
 def _benchmark_for(problem: GemmProblem, device: torch.device) -> Benchmark:
-    if problem.quantises:
-        return _Quantising(problem.m, problem.n, problem.k, problem=problem, device=device)
     if not is_contiguous(problem):
         return _EqualGroups(problem.n, problem.k, problem=problem, device=device)
     live, psum = _live_rows(problem), problem.grouping == "psum"

@@ -20,7 +20,6 @@ MAX_SLOWDOWN = 2  # a plan estimated to take longer than this times the best wil
 # Each of these problems shows a constant that no other does.
 OTHER_STREAMS = {
     GemmProblem(6, 12288, 3072, ScaleFormat("packed", 1, 128), ScaleFormat("packed", 1, 32), "e2m1"): 4,
-    GemmProblem(12, 2560, 5120, quantises="bf16"): 4,
 }
 
 # The fit never sees these. They show whether its plans are better.
@@ -29,7 +28,7 @@ UNSEEN = tuple(GemmProblem(m, n, k) for n, k in ((1280, 8192), (4608, 4096), (14
 
 def label(problem: Any) -> str:
     """A trial's problem in a few words, for progress lines and tables."""
-    form = " fp4" if problem.b_type == "e2m1" else f" from {problem.quantises}" if problem.quantises else ""
+    form = " fp4" if problem.b_type == "e2m1" else ""
     return f"{problem.m} x {problem.n} x {problem.k}{form}"
 
 

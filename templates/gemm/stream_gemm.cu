@@ -14,8 +14,6 @@ constexpr int WEIGHT_SCALES = ScalesB::ROWS == 1 ? 2 * WEIGHT_TILES : ceil_div(W
 // But one MMA must not mix two scales: with a scale for each 32 elements, runs are 8 bytes rather than 16.
 constexpr int RUN_WORDS = FP4 || ScalesA::PER_BLOCK == 4 || ScalesB::PER_BLOCK == 4 ? 2 : 4;
 
-constexpr bool QUANTISES = {{ plan.gemm.quantises is not none }};
-
 using Params = Gemm;
 using Shared = Partials<SPLIT, WARPS_K, BLOCK_M, BLOCK_N>;
 static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "GemmStreamPlan.smem_bytes disagrees with Shared");
@@ -34,7 +32,41 @@ DEVICE void fetch_row(u32 (&to)[WORDS], const u8* row, int block) {
     }
 }
 
-/*% include "gemm/stream_a_quantise.cuh" if plan.gemm.quantises else "gemm/stream_a_ready.cuh" %*/
+// Where a lane's tokens start. Those past the end repeat the last one, and their sums are dropped.
+struct TokenRows {
+    const u8 *values[TOKEN_TILES], *scales[2 * TOKEN_TILES];
+
+    DEVICE void point_at(const Gemm& p, int group, int first, int last) {
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES; ++j)
+            values[j] = p.a + p.a_strides.offset(group, min(first + 8 * j + quad(), last));
+#pragma unroll
+        for (int j = 0; j < 2 * TOKEN_TILES; ++j) {
+            const int row = min(first + j / 2 * 8 + 2 * in_quad() + j % 2, last);
+            scales[j] = ScalesA::find_row(p.sfa, p.sfa_strides, group, row);
+        }
+    }
+};
+
+// One K block of the tokens in registers.
+struct Tokens {
+    u32 words[TOKEN_TILES][8];
+    ScalesA scales[2 * TOKEN_TILES];
+
+    DEVICE void fetch_values(const TokenRows& rows, int block) {
+#pragma unroll
+        for (int j = 0; j < TOKEN_TILES; ++j) fetch_row<RUN_WORDS, A_ROW_BYTES, false>(words[j], rows.values[j], block);
+    }
+
+    DEVICE void fetch_scales(const Gemm& p, const TokenRows& rows, int block) {
+#pragma unroll
+        for (int j = 0; j < 2 * TOKEN_TILES; ++j) scales[j].fetch(rows.scales[j], p.sfa_strides, block);
+    }
+
+    DEVICE float scale(int j, int parity, int block, int step) const {
+        return scales[2 * j + parity].value(block, step);
+    }
+};
 
 // Where a lane's rows start. Rows past the end repeat the last one, and their sums are dropped.
 struct Rows {
@@ -65,7 +97,7 @@ struct Stage {
 #pragma unroll
         for (int i = 0; i < 2 * WEIGHT_TILES; ++i)
             fetch_row<FP4 ? 4 : RUN_WORDS, B_ROW_BYTES, true>(weights[i], rows.weights[i], block);
-        if constexpr (!QUANTISES) tokens.fetch_values(rows.tokens, block);
+        tokens.fetch_values(rows.tokens, block);
 #pragma unroll
         for (int i = 0; i < WEIGHT_SCALES; ++i) weight_scales[i].fetch(rows.weight_scales[i], p.sfb_strides, block);
         tokens.fetch_scales(p, rows.tokens, block);
@@ -132,17 +164,13 @@ sm12x_stream_gemm(const __grid_constant__ Params p) {
             const Rows from(p, tile.group, row, row + rows - 1, tile.column + warp_column);
             float acc[WEIGHT_TILES][TOKEN_TILES][4] = {};
             Stage stages[STAGES];
-            if constexpr (QUANTISES) stages[0].tokens.fetch_values(from.tokens, min(begin + warp_k, end - 1));
 #pragma unroll 1
             for (int first = begin + warp_k; first < end; first += STAGES * WARPS_K) {
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s) stages[s].fetch(p, from, min(first + s * WARPS_K, end - 1));
-                stages[0].tokens.prepare(from.tokens, min(first + WARPS_K, end - 1));
 #pragma unroll
                 for (int s = 0; s < STAGES; ++s)
                     if (const int block = first + s * WARPS_K; block < end) stages[s].multiply(acc, block);
-                // Unless it is told that no trip follows, the compiler keeps the unquantised tokens for one.
-                if (QUANTISES && K_BLOCKS <= SPLIT * WARPS_K) break;
             }
             if (LONG) griddep_launch_dependents();
 

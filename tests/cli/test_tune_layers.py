@@ -1,14 +1,11 @@
 """Tuning `linear` and `moe`."""
 
-from dataclasses import replace
-
 import pytest
 from layer_calls import EXPERT_FORMS, FEW, FORMS, checked, experts
 
 from sm12x_gemm import testing
 from sm12x_gemm.cli import main
 from sm12x_gemm.core import build, launch, manifest, planner, runtime, tuned_plans
-from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.tuning import tuner
 
 
@@ -44,12 +41,6 @@ def test_a_timed_case_has_the_problem_that_it_stands_for(simulated, monkeypatch,
         assert problem in problems_of(tuner.benchmark_for(problem, simulated).make())
 
 
-def test_the_kernel_that_quantises_is_tuned_only_for_the_rows_that_it_serves():
-    problem = GemmProblem(1, 256, 384, quantises="bf16")
-    assert tuner.can_tune(problem) and not tuner.can_tune(replace(problem, quantises="f16"))
-    assert [m for span in tuner.spans(problem, 8192) for m in span.rows] == list(range(1, 17))
-
-
 @pytest.mark.parametrize(
     "make",
     [
@@ -57,7 +48,7 @@ def test_the_kernel_that_quantises_is_tuned_only_for_the_rows_that_it_serves():
         lambda device: testing.linear(FEW, 128, 256, device, FORMS["nvfp4"]),
         lambda device: experts(FEW, device, "nvfp4"),
     ],
-    ids=["quantising", "linear", "moe"],
+    ids=["fp8", "nvfp4", "moe"],
 )
 def test_later_calls_run_what_tune_stored(simulated, file, monkeypatch, launches, make):
     def two_candidates(problem, gpu):

@@ -132,10 +132,8 @@ def test_every_sample_on_sm_120(sample_plans):
 
 
 def test_models_layers_that_are_short_of_registers():
-    per_row, mxfp4 = ScaleFormat("f32", 1, 128), Matrix(4096, 1024, "e2m1", ScaleFormat("e8m0", 1, 32))
+    mxfp4 = Matrix(4096, 1024, "e2m1", ScaleFormat("e8m0", 1, 32))
     problems = [
-        gemm(16, n=1024, k=2048, quantises="bf16"),
-        replace(gemm(16, n=12288, k=2048, quantises="bf16"), sfb=per_row),
         gemm(16, "bf16", n=256, k=4096, out_type="f32"),
         MoeProblem(1, 256, 6, mxfp4, None, whole_scales=True),
     ]
@@ -172,7 +170,6 @@ VARIANTS = {
     "linear": [
         *(LinearProblem(m, Matrix(4096, 7168, "e2m1", NVFP4_SCALES), whole_scales=True) for m in (1, 16, 4096)),
         LinearProblem(4, Matrix(4099, 1056, "e4m3", FLOAT32_BLOCKS, "f16"), "f32", aligned=False),
-        gemm(16, quantises="bf16"),
     ],
     "others": [
         LogitsProblem(64),

@@ -27,11 +27,11 @@ def can_stream(problem: GemmProblem) -> bool:
 
 def stream_rows(problem: GemmProblem, gpu: Gpu) -> tuple[int, ...]:
     """The heights of a problem's stream kernels. Hopper emulates their FP8 MMA, so wgmma takes over sooner."""
-    return () if not can_stream(problem) else (8,) if uses_wgmma(problem, gpu) and not problem.quantises else (8, 16)
+    return () if not can_stream(problem) else (8,) if uses_wgmma(problem, gpu) else (8, 16)
 
 
 def only_streams(problem: GemmProblem) -> bool:
-    return problem.k == 0 or problem.quantises is not None
+    return problem.k == 0
 
 
 def streams(problem: GemmProblem, gpu: Gpu) -> bool:

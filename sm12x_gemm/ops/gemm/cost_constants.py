@@ -1,6 +1,7 @@
 """The constants of the GEMMs' cost model that depend on the card. costs.py has the formulas."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...core.costs import Costs
@@ -13,6 +14,8 @@ class GemmCosts(Costs):
     A name ends in its unit, and a share is a fraction of another time. A K block is 128 bytes of an FP8 row.
     """
 
+    retired: ClassVar[tuple[str, ...]] = ("stream_quantise_us",)
+
     # The stream kernel. A warp makes trips to memory, and asks for one K block of its rows in each stage of a trip.
     stream_launch_us: float = 1
     stream_cluster_us: float = 0.7  # more, where a cluster shares K
@@ -24,7 +27,6 @@ class GemmCosts(Costs):
     stream_row_us: float = 0.0055  # more for each row of weights or tokens, in each stage of a trip
     stream_sum_us: float = 2e-4  # to add one warp's part of one output
     stream_fp4_warp_us: float = 0.03  # to start and end a warp that unpacks FP4
-    stream_quantise_us: float = 0.01  # for a warp to quantise one K block of 8 tokens
     stream_imbalance_share: float = 0.15  # of the memory time, if the busiest SM has twice the mean number of blocks
     stream_room_share: float = 0.07  # of the memory time, if every SM has room to spare and may get more than its share
     stream_last_wave_share: float = 0.03  # of a wave's memory time, lost as the last one drains

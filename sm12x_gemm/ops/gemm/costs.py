@@ -56,9 +56,6 @@ def _stream(plan: GemmStreamPlan, problem: GemmProblem, gpu: Gpu, blocks: int, m
     setting_up += costs.stream_stage_us * plan.stages + costs.stream_queue_us * (plan.stages > 1)
     # Unpacking FP4 leaves no idle issue slots to hide the start and end of each tile in.
     setting_up += costs.stream_fp4_warp_us * each * plan.threads / 32 if problem.b_type == "e2m1" else 0
-    if problem.quantises:  # each warp quantises all the tokens over its own share of K
-        depth = ceil_div(k_blocks(problem), plan.split)
-        setting_up += costs.stream_quantise_us * each * plan.warps_n * depth * plan.block_m / 8
     passes = ceil_div(expected_work(problem)[1], plan.block_m)
     return setting_up + passes * hypot(memory, waiting, adding_up) + imbalance + last_wave
 

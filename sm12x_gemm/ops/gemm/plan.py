@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 
 def compiled_part(problem: GemmProblem) -> GemmProblem:
     """The problem less its launch arguments."""
-    return replace(problem, m=0, groups=1, alignment=128, invariant=False)
+    return replace(problem, m=0, groups=1, alignment=128, invariant=False, quantises=None)
 
 
 def k_blocks(problem: GemmProblem) -> int:

@@ -51,7 +51,9 @@ class GemmProblem(Problem):
     aligned: bool = True  # every row of d starts and ends on a 16-byte boundary
     b_transposed: bool = False  # bf16 only: N is B's contiguous dimension
     invariant: bool = False  # a row's bits must not depend on m
-    quantises: FloatType | None = None  # A comes in this type, with no scales, and the stream kernel quantises it
+    quantises: FloatType | None = (
+        None  # only stored files have one. It told of a kernel that is gone, and changes no plan
+    )
     a_fp4: bool = False  # A is e2m1, where it would be e4m3
     heads: Heads | None = None
     a_transposed: bool = False  # bf16 only: M is A's contiguous dimension
@@ -82,7 +84,7 @@ class GemmProblem(Problem):
     def describe(self) -> str:
         groups = "" if self.grouping == "dense" else f" of {self.groups}"
         scales = f" {self.sfa} {self.sfb}" if self.sfa else ""
-        tokens = f" from {self.quantises}" if self.quantises else " from e2m1" if self.a_fp4 else ""
+        tokens = " from e2m1" if self.a_fp4 else ""
         return f"{self.n}x{self.k} {self.grouping}{groups} {self.b_type}{scales}{tokens}"
 
     def requirements(self) -> dict[str, bool]:
@@ -109,11 +111,8 @@ class GemmProblem(Problem):
             "only FP8 groups along K are stacked": not self.stacked
             or (self.grouping, self.b_type) == ("k_grouped", "e4m3"),
             "only bf16 is sliced": self.grouping != "k_sliced" or self.b_type == "bf16",
-            "an empty K and quantising are for the stream kernel, which takes no FP4 A, transposing or range of K": (
-                not self.needs_tiles or (self.k > 0 and not self.quantises)
-            ),
-            "only 16-bit values are quantised, to float32 scales of 1 x 128, where rows need not be invariant": (
-                not self.quantises or (self.quantises != "f32" and self.sfa == FLOAT32_ROWS and not self.invariant)
+            "an empty K is for the stream kernel, which takes no FP4 A, transposing or range of K": (
+                not self.needs_tiles or self.k > 0
             ),
             "a scale covers 1, 32 or 128 rows and a depth of 32 or 128": (
                 self.is_nvfp4 or all(each.rows in (1, 32, 128) and each.depth in (32, 128) for each in scales if each)
@@ -124,4 +123,4 @@ class GemmProblem(Problem):
         return replace(self, m=1, alignment=128)
 
     def batch_invariant(self) -> "GemmProblem":
-        return replace(self, invariant=True, quantises=None)
+        return replace(self, invariant=True)

@@ -40,22 +40,18 @@ class GemmStreamPlan(GemmPlan):
     def registers(self) -> int:
         """The registers that a thread needs, a little overestimated."""
         weights, tokens = self.block_n // self.warps_n // 8, self.block_m // 8
-        stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * (20 if self.gemm.quantises else 8)
+        stage = weights * (4 if self.gemm.b_type == "e2m1" else 8) + tokens * 8
         pointers = weights + tokens
         for scales, rows in ((self.gemm.sfa, 2 * tokens), (self.gemm.sfb, weights)):
             if scales:
                 count = rows if scales.rows == 1 else ceil_div(8 * rows, scales.rows)
                 stage += count * (1 if scales.type == "packed" else 128 // scales.depth)
                 pointers += count + (8 if scales.depth == 32 else 0)  # and each MMA's own product
-        if self.gemm.quantises and self.gemm.sfb and self.gemm.sfb.rows == 1:
-            pointers += 2 * weights  # the weights' scales arrive while the next tokens do
         return self.stages * stage + 2 * pointers + 2 * weights * tokens + (40 if is_regular(self.gemm) else 48)
 
     @cached_property
     def blocks_per_sm(self) -> int:
-        # Beside few rows, quantising takes more registers than the estimate has to spare.
-        spare = 8 if self.gemm.quantises and self.block_n == 16 * self.warps_n else 0
-        return max(1, min(65536 // (self.registers + spare), 1536) // self.threads)
+        return max(1, min(65536 // self.registers, 1536) // self.threads)
 
     def fits(self, gpu: Gpu) -> bool:
         return (
@@ -85,7 +81,7 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmStreamPlan
         (8, 16), (16, 32, 64), (1, 2, 4), (1, 2, 4, 8, 16), (1, 2, 3, 4, 5, 8), (1, 2, 3, 4)
     ):
         run = warps_k * stages  # K blocks of a row that are asked for together
-        # FP4 stages are half as big, so one is too few. A kernel that quantises holds the next trip's tokens instead.
+        # FP4 stages are half as big, so one is too few.
         is_starved = problem.b_type == "e2m1" and blocks >= 2 * warps_k * split
         runs_well = (
             4 <= warps_n * warps_k <= 16
@@ -94,7 +90,7 @@ def stream_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmStreamPlan
             # More in flight than this costs occupancy, and gains nothing.
             and stages * (warp_n + block_m) <= 128
             and (stages == 1 or warps_n * warps_k < 16)
-            and (stages == 1 if problem.quantises else stages > 1 or not is_starved)
+            and (stages > 1 or not is_starved)
             # Many experts' weights go at the speed of memory, which likes small blocks that read long runs.
             and (is_regular(problem) or (stages <= 2 and warp_n <= 32 and run >= min(4, blocks // 2)))
         )

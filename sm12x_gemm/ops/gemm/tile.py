@@ -184,8 +184,6 @@ def _deepest(plan: GemmTilePlan, gpu: Gpu) -> GemmTilePlan:
 
 def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmTilePlan]:
     """Every plan that can run the problem, each with as many stages as fit."""
-    if problem.quantises:
-        return
     gemm, hardware, wgmma = compiled_part(problem), _hardware_scales(problem, gpu), uses_wgmma(problem, gpu)
     # A float32 scale for each 32 elements takes registers for the product of each MMA.
     fine = any(s and s.depth == 32 and not by_mma for s, by_mma in zip((gemm.sfa, gemm.sfb), hardware, strict=True))
