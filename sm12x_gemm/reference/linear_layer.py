@@ -52,10 +52,10 @@ def quantises_at(rows: int, weight: tuple[Tensor, ...], quantize_input: Quantisi
     return quantize_input if isinstance(quantize_input, bool) else rows > FEW_TOKENS or environment().batch_invariant
 
 
-def linear_input(x: Tensor, weight_scales: Tensor | None, quantises: bool) -> Tensor:
+def linear_input(x: Tensor, weight_scales: Tensor | None, quantize_input: bool) -> Tensor:
     """What a linear layer multiplies, as rows in float64: x, or x as FP8 or NVFP4 holds it."""
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
-    if not quantises or weight_scales is None or not rows.numel():
+    if not quantize_input or weight_scales is None or not rows.numel():
         return rows.double()
     if weight_scales.dtype == FP8:
         return dequantise(encoding.matrix_to_nvfp4(rows, by_row=True))
