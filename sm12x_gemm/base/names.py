@@ -1,9 +1,8 @@
-"""DeepGEMM's names: a second one for a call, and what to say of one that is absent."""
+"""DeepGEMM's names: naming a call that has several, and what to say of one that is absent."""
 
 import re
 from collections.abc import Callable
-from types import FunctionType
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, TypeVar
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 
@@ -30,16 +29,10 @@ _ABSENT = {
 }
 
 
-def also_named(name: str, call: _Call) -> _Call:
-    """A copy of `call` that says `name` wherever its code has its own name as a string, as it does for messages.
-
-    A wrapper would add to the host time of every call.
-    """
-    code, old = call.__code__, call.__name__
-    constants = tuple(name if isinstance(each, str) and each == old else each for each in code.co_consts)
-    copy = FunctionType(code.replace(co_name=name, co_consts=constants), call.__globals__, name, call.__defaults__)
-    copy.__qualname__, copy.__kwdefaults__, copy.__annotations__ = name, call.__kwdefaults__, call.__annotations__
-    return cast(_Call, copy)
+def named(name: str, call: _Call) -> _Call:
+    """Gives a closure the public name that it is bound to, which help(), tracebacks and pickle go by."""
+    call.__name__ = call.__qualname__ = name
+    return call
 
 
 def explain_absent(module: str) -> Callable[[str], NoReturn]:

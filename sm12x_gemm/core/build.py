@@ -1,7 +1,6 @@
 """Source to machine code, through the disk cache."""
 
 import os
-import sys
 import time
 import warnings
 from collections import Counter
@@ -16,6 +15,7 @@ from typing import Literal
 import platformdirs
 from tqdm import tqdm
 
+from ..base import log
 from ..base.environment import environment
 from ..jit import nvrtc
 from ..jit.cache import Entry, write_atomically
@@ -111,9 +111,8 @@ def _compile(source: Source) -> tuple[bytes, Outcome]:
             image = compiler.compile(source)
         except nvrtc.NvrtcError as error:
             raise nvrtc.NvrtcError(f"{error}\n{where}") from None
-        if environment().log:
-            took = f"{time.perf_counter() - start:.2f} s with {compiler}"
-            tqdm.write(f"sm12x_gemm: compiled {source.entry} for {source.arch} in {took}. {where}", sys.stderr)
+        seconds = time.perf_counter() - start
+        log.debug("compiled %s for %s in %.2f s with %s. %s", source.entry, source.arch, seconds, compiler, where)
         return image
 
     return _fill(entry, compute)

@@ -1,13 +1,12 @@
 """A launch as an operation describes it, with tensors by name, and as it is kept for repeated calls."""
 
 import struct
-import sys
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..base.environment import environment
+from ..base import log
 from ..base.integers import align
 from ..base.settings import state
 from ..jit.driver import TensorMapShape
@@ -60,8 +59,7 @@ def choose(problem: Problem, arguments: Arguments) -> Any:
     if state.compile_only:
         return warm_up.load(problem, runtime)
     plan = selection.requested(problem, runtime) or selection.best(problem, runtime)
-    if environment().log:
-        print(f"sm12x_gemm: {problem} runs as {plan}", file=sys.stderr)
+    log.debug("%s runs as %s", problem, plan)
     return plan
 
 

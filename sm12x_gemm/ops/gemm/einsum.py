@@ -8,8 +8,11 @@ from torch import Tensor
 from ...core.arguments import refuse_unsupported
 from .arguments import bf16_gemm, scaled_gemm
 from .axes import EXPRESSIONS, SUM_OF_PRODUCTS
-from .calls import Operand, Recipe
+from .signatures import Operand, Recipe
 from .slices import sum_of_products
+from .variant import Variant
+
+_VARIANTS = {expr: Variant("batched", order) for expr, order in EXPRESSIONS.items()}
 
 
 def _known(call: str, expr: Any, known: Collection[str]) -> str:
@@ -38,9 +41,9 @@ def fp8_einsum(
 
     Scales, `recipe` and errors are as in fp8_gemm_nt. The last two arguments must keep their defaults.
     """
-    order = EXPRESSIONS[_known("fp8_einsum", expr, EXPRESSIONS)]
+    variant = _VARIANTS[_known("fp8_einsum", expr, EXPRESSIONS)]
     refuse_unsupported("fp8_einsum", epilogue=epilogue, use_128x4_sfd_layout=use_128x4_sfd_layout)
-    scaled_gemm("fp8_einsum", "batched", order, a, b, c, d, None, 0, recipe, None, None)
+    scaled_gemm("fp8_einsum", variant, a, b, c, d, recipe)
 
 
 def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, use_cublaslt: bool = False) -> None:
@@ -49,4 +52,4 @@ def einsum(expr: str, a: Tensor, b: Tensor, d: Tensor, c: Tensor | None = None, 
     if expr == SUM_OF_PRODUCTS:
         sum_of_products("einsum", [a, b, c], [d])
     else:
-        bf16_gemm("einsum", "batched", EXPRESSIONS[expr], a, b, c, d, None, 0)
+        bf16_gemm("einsum", _VARIANTS[expr], a, b, c, d)

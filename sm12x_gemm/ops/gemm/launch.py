@@ -12,20 +12,21 @@ from ...base.formats import FLOAT_TYPES, NVFP4_SCALES, SCALE_TYPES, ScaleFormat
 from ...core.arguments import Arguments
 from ...core.launch import Launch, announce
 from ...core.operation import operation
-from . import nvfp4, recipes
+from . import nvfp4
 from .axes import Axes, is_mn_major, matrix_size
 from .checks import check_outputs, check_scale_strides, value_type, view
 from .nvfp4 import GLOBAL_A, GLOBAL_B
 from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .padding import zero_padding
 from .problem import K_MULTIPLES, MAX_GROUPS, MAX_K, NVFP4_K_MULTIPLE, GemmProblem, Grouping, Heads
-from .recipes import SFA, SFB
+from .recipes import SFA, SFB, scale_formats
 from .transpose import TransposeProblem, check_strides, k_major, loads_transposed
+from .variant import Values, Variant
 
 _VALUE_DTYPES = {"fp8": (FP8, FP4), "nvfp4": FP4_STORAGE, "bf16": (torch.bfloat16,)}
 
 
-def _check_values(arguments: Arguments, axes: Axes, form: str) -> tuple[Tensor, Tensor]:
+def _check_values(arguments: Arguments, axes: Axes, form: Values) -> tuple[Tensor, Tensor]:
     a = view(arguments, "a", _VALUE_DTYPES[form], axes.a, "gmk")
     b = view(arguments, "b", _VALUE_DTYPES[form], axes.b, "gnk")
     given_a, given_b = (tuple(arguments.tensors[name].shape) for name in "ab")
@@ -57,7 +58,7 @@ def _check_heads(arguments: Arguments, splits: Any, n: int) -> Heads:
 
 
 def _check_scales(
-    arguments: Arguments, axes: Axes, form: str, operands: Operands, recipe: Any
+    arguments: Arguments, axes: Axes, form: Values, operands: Operands, recipes: Any
 ) -> tuple[Operands, ScaleFormat, ScaleFormat]:
     """The operands with their scales, and the formats of those."""
     (_, a), (_, b), dtypes = operands.a, operands.b, [FP8] if form == "nvfp4" else list(SCALE_TYPES)
@@ -67,7 +68,7 @@ def _check_scales(
     check_scale_strides(arguments, SFB, sfb)
     operands = operands._replace(sfa=(SFA, sfa), sfb=(SFB, sfb))
     if form != "nvfp4":
-        return operands, *recipes.scale_formats(arguments, sfa, sfb, m, n, k, (len(a), len(b)), recipe)
+        return operands, *scale_formats(arguments, sfa, sfb, m, n, k, (len(a), len(b)), recipes)
     nvfp4.check_block_scales(arguments, SFA, sfa, (len(a), m, k))
     nvfp4.check_block_scales(arguments, SFB, sfb, (len(b), n, k))
     global_a = nvfp4.global_scales(arguments, GLOBAL_A, len(a) if "g" in axes.a else None, m)
@@ -76,7 +77,7 @@ def _check_scales(
 
 
 def _check_layout(arguments: Arguments, grouping: Grouping, m: int, groups: int) -> str:
-    """Returns the argument's name."""
+    """Checks the tensor that tells the groups' rows, and returns its name in this call."""
     arguments.rename("layout", layout := "masked_m" if grouping == "masked" else "grouped_layout")
     if grouping not in ("dense", "batched"):
         arguments.tensor(layout, [torch.int32], 1)
@@ -87,28 +88,25 @@ def _check_layout(arguments: Arguments, grouping: Grouping, m: int, groups: int)
 
 
 def _launches(
-    arguments: Arguments, expected_m: int, grouping: Grouping, order: str, form: str, extra: Any, *recipe: Any
+    arguments: Arguments, expected_m: int, fields: Any, form: Values, alignment: int, head_splits: Any, recipes: Any
 ) -> list[Launch]:
-    """`order` gives the Axes, and `form` is fp8, nvfp4 or bf16.
-
-    `form` may end in "+zeros", which also zeroes the padding rows of a contiguous layout, in "+invariant", for results
-    that do not depend on M, or in "+heads". `extra` is then the heads' splits, and otherwise the layout's alignment.
-    """
-    axes, (form, _, wish) = Axes.parse(order), form.partition("+")
+    """`fields` are those of a Variant. `recipes` holds recipe, recipe_a and recipe_b, or is None if none is given."""
+    variant = Variant(*fields)
+    axes, grouping = Axes.parse(variant.order), variant.grouping
     a, b = _check_values(arguments, axes, form)
     groups, (m, k), (n, _) = len(b), matrix_size(a), matrix_size(b)
-    heads, alignment = (_check_heads(arguments, extra, n), 128) if wish == "heads" else (None, extra)
+    heads = _check_heads(arguments, head_splits, n) if variant.skips_heads else None
     c, d = check_outputs(arguments, axes.d, groups, m, heads.width_of_d(n) if heads else n)
     check_strides(arguments, "a", a)
     check_strides(arguments, "b", b)
     layout = _check_layout(arguments, grouping, m, groups)
     operands, sfa, sfb = Operands(("a", a), ("b", b), c=("c", c), d=("d", d), layout=layout), None, None
     if form != "bf16":
-        operands, sfa, sfb = _check_scales(arguments, axes, form, operands, recipe)
+        operands, sfa, sfb = _check_scales(arguments, axes, form, operands, recipes or (None, None, None))
     arguments.check_device()
     if not d.numel():
         return []
-    launches = [zero_padding(arguments, groups, alignment, grouping == "psum")] if wish == "zeros" else []
+    launches = [zero_padding(arguments, groups, alignment, grouping == "psum")] if variant.zeroes_padding else []
     if not groups:
         return launches
 
@@ -126,7 +124,7 @@ def _launches(
         accumulate=c is not None,
         aligned=has_aligned_rows(d) and (not heads or heads.are_multiples_of(8)),
         b_transposed=loads_transposed(b),
-        invariant=wish == "invariant" or environment().batch_invariant,
+        invariant=variant.invariant or environment().batch_invariant,
         a_fp4=value_type(a) == "e2m1",
         heads=heads,
     )

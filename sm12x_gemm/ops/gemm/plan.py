@@ -7,7 +7,7 @@ from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core.parameters import I32, I64, POINTER, U32, Struct
 from ...core.plan import Plan
-from .problem import GemmProblem
+from .problem import DEFAULT_ALIGNMENT, GemmProblem
 
 _STRIDES, _SCALE_STRIDES = Struct(group=I64, row=I64), Struct(group=I64, row=U32, k=U32)
 # gemm.cuh describes the fields.
@@ -34,7 +34,7 @@ class Geometry(NamedTuple):
 
 def compiled_part(problem: GemmProblem) -> GemmProblem:
     """The problem less its launch arguments."""
-    return replace(problem, m=0, groups=1, alignment=128, invariant=False, quantises=None)
+    return replace(problem, m=0, groups=1, alignment=DEFAULT_ALIGNMENT, invariant=False, quantises=None)
 
 
 def k_blocks(problem: GemmProblem) -> int:

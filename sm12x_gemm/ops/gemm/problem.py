@@ -9,6 +9,7 @@ from ...core.problem import Problem
 MAX_M, MAX_N, MAX_K, MAX_GROUPS = 1 << 28, 1 << 24, 1 << 20, 1 << 16
 K_MULTIPLES: dict[ValueType, int] = {"e4m3": 16, "e2m1": 32, "bf16": 8}  # 16 bytes of a row
 NVFP4_K_MULTIPLE = 64  # a word of a row's scales
+DEFAULT_ALIGNMENT = 128  # of every problem that is not in a contiguous layout
 K_GROUPED_DEPTH = 4096  # the K of every k_grouped problem. It only guides planning: the real ones come from the device
 
 # dense: one matrix. batched: equal groups (einsum). masked: a row count for each group.
@@ -46,7 +47,7 @@ class GemmProblem(Problem):
     out_type: FloatType = "bf16"
     grouping: Grouping = "dense"
     groups: int = 1
-    alignment: int = 128  # indexed, psum: each expert's rows start at a multiple of this
+    alignment: int = DEFAULT_ALIGNMENT  # indexed, psum: each expert's rows start at a multiple of this
     accumulate: bool = False  # c is given
     aligned: bool = True  # every row of d starts and ends on a 16-byte boundary
     b_transposed: bool = False  # bf16 only: N is B's contiguous dimension
@@ -120,7 +121,7 @@ class GemmProblem(Problem):
         }
 
     def for_any_m(self) -> "GemmProblem":
-        return replace(self, m=1, alignment=128)
+        return replace(self, m=1, alignment=DEFAULT_ALIGNMENT)
 
     def batch_invariant(self) -> "GemmProblem":
         return replace(self, invariant=True)

@@ -7,12 +7,11 @@ from torch import Tensor
 
 from ...base.encoding import FP4, FP8, require
 from ...base.integers import align
-from ...base.names import also_named
+from ...base.names import named
 from ...core.arguments import pair
 from . import launch
 from .problem import MAX_KEYS, MAX_ROWS, MAX_WORKERS, PAGE_SIZES
-
-Queries = Tensor | tuple[Tensor, Tensor | None]
+from .signatures import Paged, Queries, Ragged
 
 ROW_ALIGNMENT = 256  # top-k kernels read rows in whole vectors
 
@@ -64,130 +63,138 @@ def _queries(call: str, q: Queries, dims: int) -> tuple[Tensor, Tensor | None]:
     return values, scales
 
 
-def fp8_mqa_logits(
-    q: Queries,
-    kv: tuple[Tensor, Tensor],
-    weights: Tensor,
-    cu_seq_len_k_start: Tensor,
-    cu_seq_len_k_end: Tensor,
-    *extras: Any,
-    clean_logits: bool | None = None,
-    max_seqlen_k: int | None = None,
-    logits_dtype: torch.dtype | None = None,
-    schedule_meta: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """logit[i, j] = sum over h of weights[i, h] * relu(q[i, h] . k[j]), for the keys from start[i] up to end[i].
+def _ragged(call: str) -> Ragged:
+    def logits_call(
+        q: Queries,
+        kv: tuple[Tensor, Tensor],
+        weights: Tensor,
+        cu_seq_len_k_start: Tensor,
+        cu_seq_len_k_end: Tensor,
+        *extras: Any,
+        clean_logits: bool | None = None,
+        max_seqlen_k: int | None = None,
+        logits_dtype: torch.dtype | None = None,
+        schedule_meta: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """logit[i, j] = sum over h of weights[i, h] * relu(q[i, h] . k[j]), for the keys from start[i] up to end[i].
 
-    Args:
-        q: FP8 [M, H, D], alone or paired with None. Or FP4 as int8 [M, H, D / 2], paired with int32 [M, H]: a word
-            of UE8M0 scales for each head. H is 8 to 128 in steps of 8, and D is 32, 64 or 128.
-        kv: Keys [N, D] of the type of q, and their scales [N]: float32 for FP8, a packed int32 word for FP4.
-        weights: float32 [M, H].
-        cu_seq_len_k_start, cu_seq_len_k_end: int32 [M], read on the device and clamped to 0..N.
-        extras: Either (clean_logits, max_seqlen_k, logits_dtype) or (max_seqlen_k, logits_dtype, schedule_meta), as
-            DeepGEMM's versions take them by position.
-        clean_logits: Whether columns outside a row's range are -inf, rather than not written. It defaults to True,
-            and must not be True with `max_seqlen_k`.
-        max_seqlen_k: If above 0, the result is this wide and its column c is key start[i] + c.
-        logits_dtype: torch.float32, the default, or torch.bfloat16.
-        schedule_meta: A hint, which has no effect.
-        out: A tensor at least as large as the result, whose top left corner is written and returned.
+        Args:
+            q: FP8 [M, H, D], alone or paired with None. Or FP4 as int8 [M, H, D / 2], paired with int32 [M, H]: a word
+                of UE8M0 scales for each head. H is 8 to 128 in steps of 8, and D is 32, 64 or 128.
+            kv: Keys [N, D] of the type of q, and their scales [N]: float32 for FP8, a packed int32 word for FP4.
+            weights: float32 [M, H].
+            cu_seq_len_k_start, cu_seq_len_k_end: int32 [M], read on the device and clamped to 0..N.
+            extras: Either (clean_logits, max_seqlen_k, logits_dtype) or (max_seqlen_k, logits_dtype, schedule_meta), as
+                DeepGEMM's versions take them by position.
+            clean_logits: Whether columns outside a row's range are -inf, rather than not written. It defaults to True,
+                and must not be True with `max_seqlen_k`.
+            max_seqlen_k: If above 0, the result is this wide and its column c is key start[i] + c.
+            logits_dtype: torch.float32, the default, or torch.bfloat16.
+            schedule_meta: A hint, which has no effect.
+            out: A tensor at least as large as the result, whose top left corner is written and returned.
 
-    Returns:
-        The logits [M, N] or [M, max_seqlen_k]. Without `out`, their row stride is a multiple of 256.
+        Returns:
+            The logits [M, N] or [M, max_seqlen_k]. Without `out`, their row stride is a multiple of 256.
 
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape, alignment or device.
-    """
-    call = "fp8_mqa_logits"
-    given: dict[str, Any] = {
-        "clean_logits": clean_logits,
-        "max_seqlen_k": max_seqlen_k,
-        "logits_dtype": logits_dtype,
-        "schedule_meta": schedule_meta,
-    }
-    width_first = bool(extras) and extras[0] is not None and not isinstance(extras[0], bool)
-    names: tuple[str, ...] = ("clean_logits", "max_seqlen_k", "logits_dtype")
-    if width_first:
-        has_dtype = len(extras) > 1 and isinstance(extras[1], torch.dtype)
-        names = ("max_seqlen_k", "logits_dtype", "schedule_meta") if has_dtype else ("max_seqlen_k", "schedule_meta")
-    _name_extras(call, extras, names, given)
-    if given["schedule_meta"] is not None:
-        require(call, "schedule_meta", given["schedule_meta"], (torch.int32,))
-
-    width = 0 if given["max_seqlen_k"] is None else _count(call, "max_seqlen_k", given["max_seqlen_k"], 0, MAX_KEYS)
-    compressed = width_first or bool(width > 0)
-    if compressed and given["clean_logits"]:
-        raise ValueError(f"{call}: clean_logits is True, but must be False with max_seqlen_k={width}.")
-    clean = not compressed if given["clean_logits"] is None else bool(given["clean_logits"])
-
-    (values, scales), (keys, key_scales) = _queries(call, q, 3), pair(call, "kv", kv)
-    require(call, "kv", keys, (values.dtype,), (2,))
-    if not compressed:
-        width = _count(call, "the number of keys in kv", keys.shape[0], 0, MAX_KEYS)
-    logits = _output(call, values, values.shape[0], width, given["logits_dtype"], out, grows=True)
-    inputs = [values, scales, keys, key_scales, weights, cu_seq_len_k_start, cu_seq_len_k_end]
-    launch.ragged(call, inputs, [logits], (compressed, clean))
-    return logits
-
-
-def fp8_paged_mqa_logits(
-    q: Queries,
-    kv_cache: Tensor,
-    weights: Tensor,
-    context_lens: Tensor,
-    block_table: Tensor,
-    schedule_meta: Tensor,
-    max_context_len: int,
-    *extras: Any,
-    clean_logits: bool | None = None,
-    logits_dtype: torch.dtype | None = None,
-    indices: Tensor | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """The logits of fp8_mqa_logits, with each request's keys in the pages of a cache.
-
-    Args:
-        q: As in fp8_mqa_logits, but [B, next_n, H, D].
-        kv_cache: uint8 [pages, P, 1, W + 4], for keys of W bytes. A page holds its P keys and then their P scales.
-            P is 32, 64, 128 or 256.
-        weights: float32 [B * next_n, H].
-        context_lens: int32 [B, next_n], how many keys each row sees. With [B], row t sees length - next_n + t + 1.
-        block_table: int32 [B, max_pages]. Key j is slot j % P of page block_table[b, j // P].
-        schedule_meta: The result of get_paged_mqa_logits_metadata. A stale one only costs time.
-        max_context_len: The width of the result.
-        extras: Told by type: a bool is `clean_logits`, a dtype `logits_dtype`, and a tensor `indices`.
-        clean_logits: Whether columns past a row's length are -inf. By default they are not written.
-        logits_dtype, out: As in fp8_mqa_logits.
-        indices: A hint, which has no effect.
-
-    Returns:
-        The logits [B * next_n, max_context_len].
-
-    Raises:
-        TypeError, ValueError: An argument has the wrong type, shape, alignment or device.
-    """
-    call = "fp8_paged_mqa_logits"
-    given: dict[str, Any] = {"clean_logits": clean_logits, "logits_dtype": logits_dtype, "indices": indices}
-    for extra in extras:
-        if extra is not None:
-            name = (
-                "clean_logits"
-                if isinstance(extra, bool)
-                else "logits_dtype"
-                if isinstance(extra, torch.dtype)
-                else "indices"
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, shape, alignment or device.
+        """
+        given: dict[str, Any] = {
+            "clean_logits": clean_logits,
+            "max_seqlen_k": max_seqlen_k,
+            "logits_dtype": logits_dtype,
+            "schedule_meta": schedule_meta,
+        }
+        width_first = bool(extras) and extras[0] is not None and not isinstance(extras[0], bool)
+        names: tuple[str, ...] = ("clean_logits", "max_seqlen_k", "logits_dtype")
+        if width_first:
+            has_dtype = len(extras) > 1 and isinstance(extras[1], torch.dtype)
+            names = (
+                ("max_seqlen_k", "logits_dtype", "schedule_meta") if has_dtype else ("max_seqlen_k", "schedule_meta")
             )
-            _name_extras(call, (extra,), (name,), given)
-    if given["indices"] is not None:
-        require(call, "indices", given["indices"], (torch.int32,))
-    values, scales = _queries(call, q, 4)
-    width = _count(call, "max_context_len", max_context_len, 0, MAX_KEYS)
-    logits = _output(call, values, values.shape[0] * values.shape[1], width, given["logits_dtype"], out, grows=False)
-    inputs = [values, scales, kv_cache, weights, context_lens, block_table, schedule_meta]
-    launch.paged(call, inputs, [logits], (bool(given["clean_logits"]),))
-    return logits
+        _name_extras(call, extras, names, given)
+        if given["schedule_meta"] is not None:
+            require(call, "schedule_meta", given["schedule_meta"], (torch.int32,))
+
+        width = 0 if given["max_seqlen_k"] is None else _count(call, "max_seqlen_k", given["max_seqlen_k"], 0, MAX_KEYS)
+        compressed = width_first or bool(width > 0)
+        if compressed and given["clean_logits"]:
+            raise ValueError(f"{call}: clean_logits is True, but must be False with max_seqlen_k={width}.")
+        clean = not compressed if given["clean_logits"] is None else bool(given["clean_logits"])
+
+        (values, scales), (keys, key_scales) = _queries(call, q, 3), pair(call, "kv", kv)
+        require(call, "kv", keys, (values.dtype,), (2,))
+        if not compressed:
+            width = _count(call, "the number of keys in kv", keys.shape[0], 0, MAX_KEYS)
+        logits = _output(call, values, values.shape[0], width, given["logits_dtype"], out, grows=True)
+        inputs = [values, scales, keys, key_scales, weights, cu_seq_len_k_start, cu_seq_len_k_end]
+        launch.ragged(call, inputs, [logits], (compressed, clean))
+        return logits
+
+    return named(call, logits_call)
+
+
+def _paged(call: str) -> Paged:
+    def logits_call(
+        q: Queries,
+        kv_cache: Tensor,
+        weights: Tensor,
+        context_lens: Tensor,
+        block_table: Tensor,
+        schedule_meta: Tensor,
+        max_context_len: int,
+        *extras: Any,
+        clean_logits: bool | None = None,
+        logits_dtype: torch.dtype | None = None,
+        indices: Tensor | None = None,
+        out: Tensor | None = None,
+    ) -> Tensor:
+        """The logits of fp8_mqa_logits, with each request's keys in the pages of a cache.
+
+        Args:
+            q: As in fp8_mqa_logits, but [B, next_n, H, D].
+            kv_cache: uint8 [pages, P, 1, W + 4], for keys of W bytes. A page holds its P keys and then their P scales.
+                P is 32, 64, 128 or 256.
+            weights: float32 [B * next_n, H].
+            context_lens: int32 [B, next_n], how many keys each row sees. With [B], row t sees length - next_n + t + 1.
+            block_table: int32 [B, max_pages]. Key j is slot j % P of page block_table[b, j // P].
+            schedule_meta: The result of get_paged_mqa_logits_metadata. A stale one only costs time.
+            max_context_len: The width of the result.
+            extras: Told by type: a bool is `clean_logits`, a dtype `logits_dtype`, and a tensor `indices`.
+            clean_logits: Whether columns past a row's length are -inf. By default they are not written.
+            logits_dtype, out: As in fp8_mqa_logits.
+            indices: A hint, which has no effect.
+
+        Returns:
+            The logits [B * next_n, max_context_len].
+
+        Raises:
+            TypeError, ValueError: An argument has the wrong type, shape, alignment or device.
+        """
+        given: dict[str, Any] = {"clean_logits": clean_logits, "logits_dtype": logits_dtype, "indices": indices}
+        for extra in extras:
+            if extra is not None:
+                name = (
+                    "clean_logits"
+                    if isinstance(extra, bool)
+                    else "logits_dtype"
+                    if isinstance(extra, torch.dtype)
+                    else "indices"
+                )
+                _name_extras(call, (extra,), (name,), given)
+        if given["indices"] is not None:
+            require(call, "indices", given["indices"], (torch.int32,))
+        values, scales = _queries(call, q, 4)
+        width = _count(call, "max_context_len", max_context_len, 0, MAX_KEYS)
+        logits = _output(
+            call, values, values.shape[0] * values.shape[1], width, given["logits_dtype"], out, grows=False
+        )
+        inputs = [values, scales, kv_cache, weights, context_lens, block_table, schedule_meta]
+        launch.paged(call, inputs, [logits], (bool(given["clean_logits"]),))
+        return logits
+
+    return named(call, logits_call)
 
 
 def get_paged_mqa_logits_metadata(
@@ -218,5 +225,7 @@ def get_paged_mqa_logits_metadata(
     return schedule
 
 
-fp8_fp4_mqa_logits = also_named("fp8_fp4_mqa_logits", fp8_mqa_logits)
-fp8_fp4_paged_mqa_logits = also_named("fp8_fp4_paged_mqa_logits", fp8_paged_mqa_logits)
+fp8_mqa_logits = _ragged("fp8_mqa_logits")
+fp8_fp4_mqa_logits = _ragged("fp8_fp4_mqa_logits")
+fp8_paged_mqa_logits = _paged("fp8_paged_mqa_logits")
+fp8_fp4_paged_mqa_logits = _paged("fp8_fp4_paged_mqa_logits")
