@@ -135,11 +135,18 @@ class Benchmark:
         """Microseconds a call. To compare several, give their graphs to timing.race, which takes them in turns."""
         return timing.race([self.graph(library, pdl)], rounds)[0] / self.graph_length
 
-    def host_time(self, library: Library = OURS) -> float:
-        """Microseconds that a call takes on the host."""
-        launch = self.case(library).bound(library.module)
+    def with_new_output(self, case: Any) -> Any:
+        """The case with an output in new memory, or None if this benchmark does not time that."""
+        return None
+
+    def host_times(self, library: Library = OURS) -> tuple[float, float | None]:
+        """Microseconds on the host of a repeated call, and of one whose output lies at an address not seen before."""
+        case = self.case(library)
         with library.settings(False, self.alignment(library)):
-            return timing.host_microseconds(launch)
+            repeated = timing.host_microseconds([case.bound(library.module)] * timing.HOST_CALLS)
+            moved = [self.with_new_output(case) for _ in range(timing.HOST_CALLS)]
+            launches = [each.bound(library.module) for each in moved if each]
+            return repeated, timing.host_microseconds(launches) if launches else None
 
 
 @dataclass(frozen=True)

@@ -22,6 +22,7 @@ Shape = tuple[int, int]  # N and K
 EXPERT_SHAPES = ((4096, 7168), (7168, 2048))
 WEIGHT_SHAPES = ((2112, 7168), (24576, 1536), (32768, 512), (7168, 16384), *EXPERT_SHAPES)
 NARROW_SHAPES = ((576, 7168), (1536, 4096))
+MAX_MOVED_OUTPUT_BYTES = 32 << 20  # timing calls at new addresses holds an output for each of them at once
 
 SWEEP_SHAPE = (4096, 7168)
 _LARGE_MS = (777, 1023, 1025, 2047, 3001, 4097)
@@ -74,6 +75,11 @@ class Gemm(Benchmark):
 
     def make(self) -> testing.GemmCase:
         return self.with_scales_for_the_peer(self.draw())
+
+    def with_new_output(self, case: testing.GemmCase) -> testing.GemmCase | None:
+        if case.d.nbytes > MAX_MOVED_OUTPUT_BYTES:
+            return None
+        return replace(case, output=testing.Guarded(case.d.shape, case.d.dtype, case.d.device))
 
     def adapt(self, case: testing.GemmCase, library: Library) -> testing.GemmCase:
         """Off Hopper vLLM packs the scales ahead of the call. Otherwise DeepGEMM would do it inside the timing."""

@@ -19,6 +19,7 @@ class Outcome:
     pdl_off_us: float | None = None
     pdl_on_us: float | None = None
     host_us: float | None = None
+    host_new_address_us: float | None = None
     error: str | None = None
 
     @property
@@ -69,7 +70,7 @@ def _enter(entrant: Entrant, outcome: Outcome) -> dict[bool, timing.Launch]:
             except Mismatch as error:
                 outcome.error = f"wrong result with PDL {'on' if pdl else 'off'}: {error}"
         graphs = {pdl: benchmark.graph(library, pdl) for pdl in library.pdl_modes}
-        outcome.host_us = benchmark.host_time(library)
+        outcome.host_us, outcome.host_new_address_us = benchmark.host_times(library)
     except Exception as error:  # one case that cannot run must not cost all the others
         outcome.error = f"{type(error).__name__}: {error}"
         return {}

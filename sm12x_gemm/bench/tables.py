@@ -144,7 +144,7 @@ def summary_text(summary: Summary) -> str:
 def medians_text(title: str, by_name: dict[str, float], unit: str) -> str:
     ours = by_name.get(OURS.name)
     parts = [
-        f"{name} {value:.2f} {unit}" + (f" ({value / ours:.1f} times ours)" if ours and name != OURS.name else "")
+        f"{name} {value:.2f} {unit}" + (f" ({value / ours:.2f} times ours)" if ours and name != OURS.name else "")
         for name, value in by_name.items()
     ]
     return f"{title}: {', '.join(parts)}"

@@ -53,10 +53,10 @@ def race(replays: Sequence[Launch], rounds: int = ROUNDS) -> list[float]:
     return [statistics.median(times) for times in samples]
 
 
-def host_microseconds(launch: Launch) -> float:
-    """The median time that a call holds the calling thread. There are too few to fill the launch queue."""
+def host_microseconds(launches: Sequence[Launch]) -> float:
+    """The median time that these calls hold the calling thread. They must be too few to fill the launch queue."""
     samples = []
-    for _ in range(HOST_CALLS):
+    for launch in launches:
         start = time.perf_counter()
         launch()
         samples.append(1e6 * (time.perf_counter() - start))

@@ -21,6 +21,10 @@ FORMAT_VERSION = 1
 DEFAULT_FAMILIES = (*families.FAMILIES, "first-call")
 OTHER_FAMILIES = ("sweep", "layer-sweep", "samples")
 MAX_SIDE = 1 << 18
+HOST_TIMES = {
+    "host_us": "Host time a call, median",
+    "host_new_address_us": "Host time of a GEMM whose output lies at a new address, median",
+}
 
 
 def _shape(text: str) -> tuple[int, int]:
@@ -91,16 +95,17 @@ def _conclude(measurements: list[Measurement], results: dict[str, Any]) -> int:
     sides = [side for measured in measurements for side in (measured.ours, measured.peer) if side]
     first_calls = [pair for entry in results["first_calls"] for pair in entry["seconds"].items()]
     results["families"] = [asdict(summary) for summary in summaries]
-    results["host_us"] = tables.medians(
-        (side.name, side.host_us) for side in sides if side.name == OURS.name or not side.is_ours
-    )
+    libraries = [side for side in sides if side.name == OURS.name or not side.is_ours]
+    for figure in HOST_TIMES:
+        results[figure] = tables.medians((side.name, getattr(side, figure)) for side in libraries)
     results["first_call_s"] = tables.medians(first_calls)
     results["cliffs"] = tables.cliffs(measurements)
 
     if summaries:
         _say("\n".join(["", tables.FAMILY_HEADER, *map(tables.summary_text, summaries), ""]))
-    if results["host_us"]:
-        _say(tables.medians_text("Host time a call, median", results["host_us"], "us"))
+    for figure, title in HOST_TIMES.items():
+        if results[figure]:
+            _say(tables.medians_text(title, results[figure], "us"))
     if results["first_call_s"]:
         _say(tables.medians_text("First call on an empty cache, median", results["first_call_s"], "s"))
     errors = [(name, error) for name, error in first_calls if isinstance(error, str)]

@@ -34,7 +34,7 @@ def extent(tensor: Tensor) -> int:
 
 
 def require_storage(call: str, name: str, tensor: Tensor) -> None:
-    """Refuses the kinds of tensor that have no address."""
+    """Refuses the kinds of tensor that have no address, or whose memory does not hold their values."""
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         raise NotImplementedError(
             f"{call}: {name} belongs to vmap or another torch.func transform, which is not supported. Call it outside."
@@ -42,6 +42,16 @@ def require_storage(call: str, name: str, tensor: Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         came = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{call}: {name} is {came}, but must be a dense tensor.")
+    refuse_negated(call, name, tensor)
+
+
+def refuse_negated(call: str, name: str, tensor: Tensor | None) -> None:
+    """Torch also conjugates lazily, but that changes only complex values, which no call takes."""
+    if tensor is not None and tensor.is_neg():
+        raise ValueError(
+            f"{call}: {name} is a view that torch negates lazily, but its memory must hold its values. Pass the "
+            "result of its resolve_neg()."
+        )
 
 
 def require_memory(call: str, name: str, tensor: Tensor, address: int, needed: int) -> None:

@@ -11,7 +11,11 @@ from torch._C import _increment_version
 from ..base.settings import get_pdl, state
 from . import planner, runtime, survey
 from .arguments import Arguments, extent, require_memory, require_storage
+from .gradients import sources_among
 from .launch import BoundLaunch, Launch
+from .likeness import likeness_test
+
+MAX_KINDS_FOR_A_KEY = 32  # an older one is prepared again if it returns
 
 # The types of arguments met so far that have no __torch_dispatch__ of their own.
 ordinary_types: set[type] = {Tensor, type(None)}
@@ -33,13 +37,13 @@ def plain_sizes(sizes: tuple[Any, ...]) -> tuple[Any, ...]:
 class _PreparedCall:
     """All that is left to do for each call of one kind, given its tensors' addresses."""
 
-    def __init__(self, facts: list[Any], arguments: Arguments, launches: Sequence[Launch]) -> None:
-        tensors = list(arguments.tensors.values())
-        self.facts, self.call, self.names = facts, arguments.call, list(arguments.tensors)
+    def __init__(self, tensors: Sequence[Any], arguments: Arguments, launches: Sequence[Launch]) -> None:
+        self.call, self.names, self.takes = arguments.call, list(arguments.tensors), likeness_test(tensors)
+        given = [(index, tensor) for index, tensor in enumerate(tensors) if tensor is not None]
+        self.requires_grad = any(tensor.requires_grad for _, tensor in given)
         self.scratch_bytes = arguments.scratch_bytes
         self.device = arguments.device if self.scratch_bytes else None
-        self.device_indices = [None if tensor is None else tensor.get_device() for tensor in tensors]
-        self.extents = [0 if tensor is None else extent(tensor) for tensor in tensors]
+        self.extents = [(index, extent(tensor)) for index, tensor in given]
         self.last_checked = [0 if tensor is None else tensor.data_ptr() for tensor in tensors]
         self.pairs_kept_apart = arguments.pairs_that_must_not_overlap() if launches else []
         # The scratch tensors share one allocation, whose address follows those of the arguments.
@@ -47,23 +51,20 @@ class _PreparedCall:
         places |= {name: (len(self.names), offset) for name, offset in arguments.scratch_offsets.items()}
         self.launches = [BoundLaunch(launch, arguments.runtime, places) for launch in launches]
 
-    def serves(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
-        """Whether these tensors have the devices and alignments that it was prepared for. It checks their memory."""
+    def takes_addresses(self, tensors: Sequence[Any], addresses: Sequence[int]) -> bool:
+        """Whether the tensors are aligned as the first ones were. It raises if one lacks its memory or they overlap."""
         last_checked = self.last_checked
-        for index, address in enumerate(addresses):
-            if address != last_checked[index]:
-                tensor = tensors[index]
-                if (address - last_checked[index]) % 16 or tensor.get_device() != self.device_indices[index]:
+        for index, needed in self.extents:
+            if (address := addresses[index]) != last_checked[index]:
+                if (address - last_checked[index]) % 16:
                     return False
-                require_memory(self.call, self.names[index], tensor, address, self.extents[index])
+                require_memory(self.call, self.names[index], tensors[index], address, needed)
                 last_checked[index] = address
-        return True
-
-    def refuse_overlap(self, addresses: Sequence[int]) -> None:
         for output, other, below, above, may_coincide in self.pairs_kept_apart:
             distance = addresses[output] - addresses[other]
             if below < distance < above and (distance or not may_coincide):
                 raise ValueError(f"{self.call}: {self.names[output]} overlaps {self.names[other]}, but must lie apart.")
+        return True
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -85,7 +86,7 @@ class Dispatcher:
         arguments = Arguments(call, named, self.outputs)
         return arguments, self.prepare(arguments, *plain_sizes(sizes), *plain(options))
 
-    def _prepare(self, call: str, tensors: list[Any], options: Any, sizes: Any, facts: list[Any]) -> Any:
+    def _prepare(self, key: Any, call: str, tensors: list[Any], options: Any, sizes: Any) -> _PreparedCall | None:
         """Takes a call of a new kind. The result is None if only its kernels are asked for."""
         arguments, launches = self._check_and_plan(call, tensors, options, sizes)
         if state.compile_only:
@@ -93,59 +94,57 @@ class Dispatcher:
             for launch in launches:
                 arguments.runtime.function(launch.plan)
             return None
-        prepared = _PreparedCall(facts, arguments, launches)
+        prepared = _PreparedCall(tensors, arguments, launches)
         if len(runtime.prepared) >= runtime.MAX_REMEMBERED:
             runtime.prepared.clear()
-        # Calls with the same facts may still differ in their devices and alignments.
-        runtime.prepared.setdefault((self, call, options, sizes, *facts), []).append(prepared)
+        runtime.prepared[key] = (prepared, *runtime.prepared.get(key, ()))[:MAX_KINDS_FOR_A_KEY]
         return prepared
 
     def run(
-        self, call: str, tensors: list[Any], options: tuple[Any, ...], sizes: tuple[int, ...], only_usual: bool = False
+        self, call: str, inputs: list[Any], outputs: list[Any], options: Any, sizes: Any, only_usual: bool = False
     ) -> bool:
         """With `only_usual`, it does nothing and returns False if a tensor has a new type or needs a gradient.
 
-        Every eager call comes this way, so it is one function that reads each tensor once.
+        Every eager call comes this way, so it is one function that asks each tensor as little as it can.
         """
+        tensors = inputs + outputs
         if survey.current.get():
             self._check_and_plan(call, tensors, options, sizes)
             return True
-        facts: list[Any] = [state.num_sms, *planner.forced_plans]
-        addresses, shape = [], None
-        records = only_usual and is_grad_enabled()
+        addresses = []
         try:
             for tensor in tensors:
                 if tensor is None:
-                    facts.append(None)
                     addresses.append(0)
-                elif (only_usual and type(tensor) not in ordinary_types) or (records and tensor.requires_grad):
+                elif type(tensor) not in ordinary_types and only_usual:
                     return False
+                elif tensor.is_nested:
+                    raise TypeError("a nested tensor must not reach the test of likeness")
                 else:
                     addresses.append(tensor.data_ptr())
-                    facts.append(shape := tensor.shape)
-                    # A contiguous tensor's shape tells its strides, which take longer to fetch.
-                    facts.append(tensor.is_contiguous() or tensor.stride())
-                    facts.append(tensor.dtype)
-            # An address also tells the device and the alignment. The last shape keeps apart the sizes of batch that
-            # share a buffer, and comparing the other facts is quicker than hashing them.
-            placed = runtime.placed.get(place := (self, call, options, sizes, shape, *addresses))
+            # Two shapes keep most kinds of call apart. Those that share a key are tested one after another.
+            key = self, call, options, sizes, tensors[0].shape, tensors[-1].shape, state.num_sms, *planner.forced_plans
+            known = runtime.prepared.get(key, ())
         except (AttributeError, TypeError, RuntimeError):
             if (without_lists := plain(options)) != options:
-                return self.run(call, tensors, without_lists, sizes, only_usual)
+                return self.run(call, inputs, outputs, without_lists, sizes, only_usual)
             # An argument is no tensor or has no address, or an option cannot be hashed. The checks will say which.
             self._check_and_plan(call, tensors, options, sizes)
             raise
-        if placed and placed[0].facts == facts:
-            prepared, last_scratch, ready = placed
-        else:
-            for prepared in runtime.prepared.get((self, call, options, sizes, *facts), ()):
-                if prepared.serves(tensors, addresses):
+        for prepared in known:
+            if prepared.takes(tensors):
+                if prepared.requires_grad and only_usual and is_grad_enabled():
+                    return False
+                placed = runtime.placed.get(place := (prepared, *addresses))
+                if placed or prepared.takes_addresses(tensors, addresses):
                     break
-            else:
-                if (prepared := self._prepare(call, tensors, options, sizes, facts)) is None:
-                    return True
-            prepared.refuse_overlap(addresses)
-            last_scratch = None
+        else:
+            if only_usual and sources_among(tensors):
+                return False
+            if (prepared := self._prepare(key, call, tensors, options, sizes)) is None:
+                return True
+            prepared.takes_addresses(tensors, addresses)  # only its check for overlap is left to fail
+            placed, place = None, (prepared, *addresses)
         if state.compile_only or not prepared.launches:
             return True
         address = 0
@@ -153,14 +152,18 @@ class Dispatcher:
             # It is freed on return. Torch's allocator then gives it only to later work on this stream.
             scratch = torch.empty(prepared.scratch_bytes, dtype=torch.uint8, device=prepared.device)
             address = scratch.data_ptr()
-        if address != last_scratch:
+        if placed and placed[0] == address:
+            ready = placed[1]
+        else:
             addresses.append(address)
-            ready = [(launch.start, launch.parameters(addresses)) for launch in prepared.launches]
+            ready = []
+            for launch in prepared.launches:
+                ready.append((launch.start, launch.parameters(addresses)))
             if len(runtime.placed) >= runtime.MAX_REMEMBERED:
                 runtime.placed.clear()
-            runtime.placed[place] = prepared, address, ready
+            runtime.placed[place] = address, ready
         # Autograd then notices if it has saved an output's old values.
-        _increment_version(tensors[len(self.inputs) :])
+        _increment_version(outputs)
         pdl = get_pdl()
         for start, parameters in ready:
             start(parameters, pdl)

@@ -1,9 +1,9 @@
 """A launch as an operation describes it, with tensors by name, and as it is kept for repeated calls."""
 
 import struct
-from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 from ..base import log
@@ -69,24 +69,36 @@ class BoundLaunch:
     def __init__(self, launch: Launch, runtime: Runtime, places: Mapping[str, tuple[int, int]]) -> None:
         """`places` tells for each tensor's name which of a call's addresses it lies at, and how many bytes beyond."""
         self.start = runtime.launcher(launch.plan, launch.grid)
-        constants = bytearray(align(launch.plan.parameters.size, 8))
-        self._pointers, self._maps = [], []
+        # The struct is packed from pieces: its addresses and tensor maps, and the runs of constant bytes between them.
+        constants, end = bytearray(align(launch.plan.parameters.size, 8)), 0
+        self._pieces: list[Any] = []
+        self._pointers, self._maps, layout = [], [], ""
         for offset, kind, value in launch.plan.parameters.locate(launch.fields):
             if kind not in (POINTER, TENSOR_MAP):
                 struct.pack_into(kind, constants, offset, value)
-            elif isinstance(value, Mapped):
-                index, beyond = places[value.tensor]
-                words = slice(offset // 8, offset // 8 + 16)
-                self._maps.append((words, runtime.tensor_map(value.shape), index, beyond + value.offset))
             elif value is not None:
-                self._pointers.append((offset // 8, *places[value]))
-        # Held as 8-byte words, an address goes in by one assignment.
-        self._words = array("Q", constants)
+                if offset > end:
+                    self._pieces.append(bytes(constants[end:offset]))
+                    layout += f"{offset - end}s"
+                if isinstance(value, Mapped):
+                    (index, beyond), encode = places[value.tensor], runtime.tensor_map(value.shape)
+                    self._maps.append((len(self._pieces), encode, index, beyond + value.offset))
+                else:
+                    self._pointers.append((len(self._pieces), *places[value]))
+                self._pieces.append(None)
+                layout += kind
+                end = offset + struct.calcsize(kind)
+        self._pieces.append(bytes(constants[end:]))
+        self._pack = struct.Struct(f"{layout}{len(constants) - end}s").pack
+        # Most pointers are a call's address as it is. Those are picked from behind the pieces, with no loop in Python.
+        plain = {piece: len(self._pieces) + index for piece, index, beyond in self._pointers if not beyond}
+        self._pick = itemgetter(*[plain.get(piece, piece) for piece in range(len(self._pieces))])
+        self._pointers = [pointer for pointer in self._pointers if pointer[0] not in plain]
 
-    def parameters(self, addresses: Sequence[int]) -> bytes:
-        filled = self._words[:]
-        for word, index, beyond in self._pointers:
-            filled[word] = addresses[index] + beyond
-        for words, encode, index, beyond in self._maps:
-            filled[words] = array("Q", encode(addresses[index] + beyond))
-        return filled.tobytes()
+    def parameters(self, addresses: list[int]) -> bytes:
+        pieces = self._pieces + addresses
+        for piece, index, beyond in self._pointers:
+            pieces[piece] = addresses[index] + beyond
+        for piece, encode, index, beyond in self._maps:
+            pieces[piece] = encode(addresses[index] + beyond)
+        return self._pack(*self._pick(pieces))

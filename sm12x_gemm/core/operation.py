@@ -25,7 +25,7 @@ class Operation(Protocol):
         options: tuple[Any, ...] = (),
         sizes: tuple[int, ...] = (),
     ) -> None:
-        """Writes into `outputs`. `call` is the public name, for messages, and an input may be None.
+        """Writes into `outputs`. `call` is the public name, for messages, and any input but the first may be None.
 
         `options` are literals, which torch.compile takes as constants. `sizes` may vary within one compiled graph.
         """
@@ -82,10 +82,10 @@ def operation(
                 inputs[0] = first_input(inputs[0])
             # Torch's dispatcher would double the cost of an eager call, so only a call that needs it goes there.
             is_watched = is_in_torch_dispatch_mode() or _is_tracing() or forward_ad._current_level >= 0
-            if is_watched or not run(call, inputs + outputs, options, sizes, True):
+            if is_watched or not run(call, inputs, outputs, options, sizes, True):
                 if _needs_operator(call, dispatcher, inputs, outputs):
                     return through_operator(call, inputs, outputs, plain(options), plain_sizes(sizes))
-                run(call, inputs + outputs, options, sizes)
+                run(call, inputs, outputs, options, sizes)
 
         return call_operation
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from . import gradients
+from .arguments import refuse_negated
 from .dispatch import Dispatcher
 
 _library = torch.library.Library("sm12x_gemm", "FRAGMENT")
@@ -52,13 +53,20 @@ def define_operator(
 ) -> Callable[..., None]:
     """Defines sm12x_gemm::NAME, and returns a function that calls it with the arguments of an Operation."""
 
+    def check_signs(call: str, tensors: list[Any]) -> None:
+        """Inside a subclass or a mode, torch hides a lazy negation from the look-up of repeated calls."""
+        for tensor_name, tensor in zip(dispatcher.inputs + dispatcher.outputs, tensors, strict=True):
+            refuse_negated(call, tensor_name, tensor)
+
     def run(call: str, inputs: list[Any], outputs: list[Any], options: str, sizes: list[int], types: list[int]) -> None:
+        check_signs(call, inputs + outputs)
         tensors = [x.view(_SENT_AS_BYTES[kind]) if kind else x for x, kind in zip(inputs + outputs, types, strict=True)]
         if first_input:
             tensors[0] = first_input(tensors[0])
-        dispatcher.run(call, tensors, _parse_options(options), tuple(sizes))
+        dispatcher.run(call, tensors[: len(inputs)], tensors[len(inputs) :], _parse_options(options), tuple(sizes))
 
     def run_on_meta(call: str, inputs: list[Any], outputs: list[Any], *rest: Any) -> None:
+        check_signs(call, inputs + outputs)
         # One meta tensor among real ones leads here too, and is for the checks to refuse.
         if not all(each is None or each.is_meta for each in inputs + outputs):
             run(call, inputs, outputs, *rest)

@@ -16,8 +16,8 @@ from . import build, calibration, clusters, probe
 from .plan import Plan, Target
 from .problem import Problem
 
-# Checked and planned calls by their shapes, strides, types and options, and the same with their parameters filled in,
-# by their addresses. A server's weights stay put, and its allocator hands out the same few activations again and again.
+# `prepared` has the checked and planned calls, and `placed` has their parameters as filled in for some addresses. A
+# server's weights stay put, and its allocator hands out the same few activations again and again.
 prepared: dict[Hashable, Any] = {}
 placed: dict[Hashable, Any] = {}
 MAX_REMEMBERED = 4096  # either is emptied when it has this many

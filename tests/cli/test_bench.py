@@ -196,8 +196,16 @@ def test_bench_compares_the_better_time_of_each(run_bench, peer):
     (family,) = results["families"]
     assert [family[key] for key in ("speedup", "speedup_pdl_on", "compared")] == pytest.approx([3, 2, 2])
     assert results["rows"][0]["roofline_share"] == pytest.approx(results["rows"][0]["gb_s"] / 100)
-    assert set(results["host_us"]) == {"sm12x_gemm", "DeepGEMM"}
+    assert set(results["host_us"]) == set(results["host_new_address_us"]) == {"sm12x_gemm", "DeepGEMM"}
     assert not sm12x_gemm.get_pdl()
+
+
+def test_host_time_is_taken_on_one_output_and_then_on_a_new_one_each_call(simulated, peer):
+    addresses = []
+    peer.fp8_gemm_nt = lambda a, b, d: addresses.append(d.data_ptr())
+    assert all(bench.Dense(1, 128, 256).host_times(bench.DEEP_GEMM))
+    repeated, moved = set(addresses[: timing.HOST_CALLS]), set(addresses[timing.HOST_CALLS :])
+    assert (len(repeated), len(moved - repeated)) == (1, timing.HOST_CALLS)
 
 
 def test_a_failing_peer_is_reported_and_the_run_goes_on(run_bench, peer, capsys):

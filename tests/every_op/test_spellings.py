@@ -61,15 +61,26 @@ def test_views_at_one_address_are_told_apart_and_each_prepared_once(device):
     dispatcher = Dispatcher(("x",), ("out",), lambda arguments: seen.append(arguments.tensors["x"]) or [])
     views = [x, x.T, x.view(2, 8), x[:, :2], x[:, ::2], x.view(torch.int32), x[:2], x.flatten()[1:9].view(2, 4)]
     for view in (*views, *views, x[2:]):
-        dispatcher.run("call", [view, out], (), ())
+        dispatcher.run("call", [view], [out], (), ())
     assert list(map(id, seen)) == list(map(id, views))
+
+
+def test_an_input_that_is_absent_or_given_twice_makes_a_call_of_another_kind(device):
+    seen, x, y, out = [], *(torch.ones(4, device=device) for _ in range(3))
+    dispatcher = Dispatcher(("x", "y"), ("out",), lambda arguments: seen.append(arguments.tensors["y"]) or [])
+    seconds = [x, None, y, y[:2], y[:0]]
+    for order in (seconds, seconds[::-1]):
+        runtime.forget_calls(), seen.clear()
+        for second in order * 2:
+            dispatcher.run("call", [x, second], [out], (), ())
+        assert list(map(id, seen)) == list(map(id, order))
 
 
 def test_any_operation_looks_up_options_that_hold_lists(device):
     seen, x = [], torch.ones(1, device=device)
     dispatcher = Dispatcher(("x",), (), lambda arguments, *values: seen.append(values) or [])
     for size, option in ((3.0, [1, [np.int32(2)]]), (3, (1, (2,))), (np.int8(3), (1.0, [2]))):
-        dispatcher.run("call", [x], (option,), (size,))
+        dispatcher.run("call", [x], [], (option,), (size,))
     assert repr(seen) == "[(3, (1, (2,)))]"
 
 

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_u
 
 import sm12x_gemm
 from sm12x_gemm import testing
+from sm12x_gemm.base.encoding import FP8
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.core import runtime
 from sm12x_gemm.testing import Formats
@@ -117,6 +118,45 @@ def test_a_tensor_whose_storage_was_freed_or_cut_is_refused(make, repeated, devi
             with pytest.raises(ValueError, match=f"^{case.call}: .* bytes of memory behind it"):
                 through(fresh, with_input(tensor, hollow))
     assert not launches
+
+
+@every_call
+@pytest.mark.parametrize("wrap", [lambda x: x, AsyncCollectiveTensor], ids=["plain", "in a subclass"])
+def test_a_view_that_torch_negates_lazily_is_refused(make, wrap, device, monkeypatch):
+    """The view has the address, shape and strides of a tensor that has just been taken, as z.conj().imag has."""
+    monkeypatch.setattr(runtime.Runtime, "launcher", lambda *_: lambda *_: None)
+    case = make(device)
+    for tensor in [leaf for leaf in tree_leaves(case.arguments()) if torch.is_tensor(leaf)]:
+        if tensor.element_size() > 1:  # torch cannot view a negated tensor as bytes, which some calls do
+            through(case, with_input(tensor, wrap(tensor)))
+            with pytest.raises(ValueError, match=f"^{case.call}: .* negates lazily"):
+                through(case, with_input(tensor, wrap(torch._neg_view(tensor))))
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.gpu)])
+def test_scales_from_the_conjugate_of_a_complex_tensor_are_refused(device, backend):
+    def product(scales):
+        d = torch.empty(2, 128, dtype=torch.bfloat16, device=device)
+        sm12x_gemm.fp8_gemm_nt((ones[:2], scales), (ones, torch.ones(1, 2, device=device)), d)
+        return d
+
+    ones, z = torch.ones(128, 256, device=device).to(FP8), torch.full((2, 2), 1j, device=device)
+    call = torch.compile(product, backend=backend, fullgraph=True) if backend else product
+    assert (call(z.imag) == 256).all() and (call(z.conj().imag.resolve_neg()) == -256).all()
+    # A compiler wraps the error in one of its own.
+    with pytest.raises((ValueError, RuntimeError), match="a's scales is a view that torch negates lazily"):
+        call(z.conj().imag)
+
+
+@every_call
+@pytest.mark.filterwarnings("ignore")
+def test_a_nested_tensor_in_a_repeated_call_raises(make, device, monkeypatch):
+    monkeypatch.setattr(runtime.Runtime, "launcher", lambda *_: lambda *_: None)
+    case, fresh = after_a_plain_run(make, device)
+    for tensor in case.inputs():
+        nested = torch.nested.nested_tensor([torch.ones(1), torch.ones(2)], device=device)
+        with pytest.raises((TypeError, ValueError, RuntimeError)):
+            through(fresh, with_input(tensor, nested))
 
 
 @every_call
