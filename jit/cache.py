@@ -7,6 +7,7 @@ altered or renamed is a miss, and reading needs no lock. ELF readers such as nvd
 import hashlib
 import os
 import re
+import stat
 import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -29,6 +30,19 @@ def _widen(path: Path, mode: int) -> None:
         path.chmod(path.stat().st_mode | mode)
 
 
+def _copy_permissions(old: Path, new: Path) -> None:
+    try:
+        before = old.stat()
+    except FileNotFoundError:
+        return _widen(new, 0o644)
+    # Only root may give a file away, but any member may keep its group. Some file systems have neither.
+    for owners in ((-1, before.st_gid), (before.st_uid, -1)):
+        with suppress(OSError):
+            os.chown(new, *owners)
+    with suppress(PermissionError):
+        new.chmod(stat.S_IMODE(before.st_mode))
+
+
 def make_folders(folder: Path) -> None:
     """Like mkdir -p, but other users can read each new level and not write to it, whatever the umask."""
     for level in (*reversed(folder.parents), folder):
@@ -38,13 +52,16 @@ def make_folders(folder: Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    """Readers see the old file or the new one. Others may read it: an image is often built and run by two users."""
+    """Readers see the old file or the new one, which keeps the old one's mode and owners.
+
+    Others may read a file that is new, since an image is often built and run by two users.
+    """
     make_folders(path.parent)
     partial = path.with_suffix(f".{uuid.uuid4().hex}.tmp")
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o644)) as file:
+        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data)
-        _widen(partial, 0o644)
+        _copy_permissions(path, partial)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

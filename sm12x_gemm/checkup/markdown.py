@@ -1,16 +1,13 @@
 """A checkup's findings as Markdown that can be made public."""
 
-import os
 import re
 import socket
-import sys
 import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 
 from ..base.environment import PREFIX, environment
 from ..bench import tables
-from ..core import build
 from ..core.plan import Plan
 from ..tuning import calibrator, trials
 from .steps import Findings
@@ -18,21 +15,20 @@ from .steps import Findings
 FORMAT_VERSION = 1
 MAX_ERROR_CHARACTERS = 600
 
-_IN_A_PATH = r"[^\s'\"`,;=()]"
+_IN_A_WORD = r"[^\s'\"`,;:=()]"
+# A path starts with a slash, or is a word that has two, which GB/s is not.
+_PATH_START = rf"(?<!{_IN_A_WORD})({_IN_A_WORD}*/{_IN_A_WORD}*|[~.]*)/(?=\S)"
 
 
 def anonymous(text: str) -> str:
-    """`text` less paths and this machine's name. A path with spaces is found if it is quoted or starts as ours do."""
+    """`text` less paths and this machine's name.
+
+    A file's name may hold spaces and punctuation. So a path is taken to run to its closing quote if it has one, and
+    otherwise to the colon that ends its clause or to the end of its line.
+    """
     text = re.sub(rf"({PREFIX}(CACHE_DIR|TUNING|CALIBRATION|RECORD))=.*?(?= {PREFIX}|$)", r"\1=PATH", text, flags=re.S)
-    named = [getattr(environment(), name) for name in ("tuning", "calibration", "record")]
-    ours = {str(path) for path in (*named, build.cache_dir(), os.path.expanduser("~"), os.getcwd(), sys.prefix) if path}
-    patterns = [
-        r"(?<=['\"])[~.]*/[^'\"\n]+(?=['\"])",
-        *(rf"{re.escape(path)}{_IN_A_PATH}*" for path in sorted(ours - {"/"}, key=len, reverse=True)),
-        rf"(?<!{_IN_A_PATH})({_IN_A_PATH}*/{_IN_A_PATH}*|[~.]*)/{_IN_A_PATH}+",  # but not GB/s
-    ]
-    for pattern in patterns:
-        text = re.sub(pattern, "PATH", text)
+    text = re.sub(r"""(?<!\w)(['"`])[~.]*/.*?\1(?!\w)""", r"\1PATH\1", text)
+    text = re.sub(rf"{_PATH_START}((?!: ).)*", "PATH", text)
     host = socket.gethostname()
     for name in filter(None, (host, host.partition(".")[0])):
         text = re.sub(rf"(?<![a-z0-9]){re.escape(name)}(?![a-z0-9])", "HOST", text, flags=re.IGNORECASE)

@@ -147,17 +147,21 @@ def test_a_peer_that_faults_does_not_cost_our_times(monkeypatch):
 @pytest.mark.parametrize(
     ("private", "public"),
     [
-        ("cannot write /srv/ann/x.cu: full", "cannot write PATH full"),
-        ("no file '/srv/Ann Lee/a b'", "no file 'PATH'"),
-        ("in /data/Ann Lee/cache/sm_120a (2 files)", "in PATH (2 files)"),
-        ("nvcc -I/opt/ann/include ~/a ../b lib/ann/c.so", "nvcc PATH PATH PATH PATH"),
+        ("cannot write /srv/ann/x.cu: full", "cannot write PATH: full"),
+        ("no file '/srv/Ann Lee/a b' here", "no file 'PATH' here"),
+        ("no file '/srv/Ann's files/a' or \"/b c\"", "no file 'PATH' or \"PATH\""),
+        ("OSError: /data/my models/libnvrtc.so: cannot open", "OSError: PATH: cannot open"),
+        ("in /data/Lee, Ann (old)/my big models\nnext line", "in PATH\nnext line"),
+        ("in /data/Ann Lee/cache/sm_120a (2 files)", "in PATH"),
+        *((f"nvcc {path} b/c.so", "nvcc PATH") for path in ("-I/opt/a", "~/a", "../a", "lib/ann/a")),
+        ("path=/a b", "path=PATH"),
+        ("file:/a b", "file:PATH"),
         ("SM12X_GEMM_RECORD=Ann Lee SM12X_GEMM_LOG=1", "SM12X_GEMM_RECORD=PATH SM12X_GEMM_LOG=1"),
         ("ann-pc.lab.example, ANN-PC:12", "HOST, HOST:12"),
         ("900 GB/s, 3 / 4", "900 GB/s, 3 / 4"),
     ],
 )
-def test_paths_and_the_hosts_name_are_left_out(setenv, monkeypatch, private, public):
-    setenv(CACHE_DIR="/data/Ann Lee/cache")
+def test_paths_and_the_hosts_name_are_left_out(monkeypatch, private, public):
     monkeypatch.setattr(socket, "gethostname", lambda: "ann-pc.lab.example")
     assert markdown.anonymous(private) == public
 

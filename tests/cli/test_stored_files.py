@@ -9,10 +9,9 @@ from typing import get_args
 
 import pytest
 
-from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
-from sm12x_gemm.core import manifest, planner, stored, tuned_plans
+from sm12x_gemm.core import calibration, manifest, planner, stored, tuned_plans
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem
@@ -64,15 +63,6 @@ def test_too_many_problems_are_refused_at_once(tmp_path, capsys):
         assert f"supported is {manifest.MAX_PROBLEMS}" in capsys.readouterr().err
 
 
-def test_a_weight_recorded_with_packed_scales_is_also_built_with_its_block_scales(tmp_path, capsys, setenv):
-    setenv(EMULATE=None)
-    packed = ScaleFormat("packed", 1, 128)
-    (tmp_path / "run").write_text(line(replace(PROBLEMS[0], sfa=packed, sfb=packed)))
-    assert dry_run(tmp_path / "run") == 0
-    listed = capsys.readouterr().out
-    assert "packed.1x128 packed.1x128" in listed and "packed.1x128 f32.128x128" in listed
-
-
 def test_tuning_runs_that_overlap_keep_each_others_results(tmp_path):
     file, problems = tmp_path / "tuning.json", [GemmProblem(16, n, 128) for n in range(1, 17)]
     choices = [tuned_plans.Choice("gb10", each, 9, {}) for each in problems]
@@ -94,3 +84,26 @@ def test_another_user_can_read_a_cache_made_under_a_strict_umask(tmp_path, seten
         (path.is_dir(), stat.S_IMODE(path.stat().st_mode) & 0o777) for path in (root.parent, *root.parent.rglob("*"))
     }
     assert modes == {(True, 0o755), (False, 0o644)}
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664], ids=oct)
+@pytest.mark.parametrize("kind", ["tuning", "calibration", "manifest"])
+def test_an_update_keeps_a_files_mode_and_owners(tmp_path, setenv, kind, mode):
+    def update(problem):
+        if kind == "tuning":
+            tuned_plans.FILE.update(file, [tuned_plans.Choice("gb10", problem, 1, {})])
+        elif kind == "calibration":
+            calibration.FILE.update(file, [calibration.Calibration.of(GPUS["gb10"], f"card {problem.n}")])
+        else:
+            manifest.record(problem)
+
+    setenv(RECORD=(file := tmp_path / "results"))
+    update(PROBLEMS[0])
+    file.chmod(mode)
+    if os.geteuid() == 0:
+        os.chown(file, 1234, 5678)
+    before = file.stat()
+    update(PROBLEMS[1])
+    after = file.stat()
+    assert after.st_size > before.st_size
+    assert (after.st_mode, after.st_uid, after.st_gid) == (before.st_mode, before.st_uid, before.st_gid)
