@@ -94,6 +94,15 @@ def spread(count: int, most: int, device: Device) -> Tensor:
     return torch.arange(chosen, device=device) * (count - 1) // max(1, chosen - 1)
 
 
+def covering(count: int, device: Device, tallest: int = 256, step: int = 7) -> Tensor:
+    """Some of `count` rows: every position in a tile of up to `tallest` rows, and a row of every later tile.
+
+    `step` is odd and below the height of the smallest tile, so later rows also move through the positions.
+    """
+    rows = torch.arange(count, device=device)
+    return rows[(rows < tallest) | (rows % step == 0) | (rows == count - 1)]
+
+
 def take(x: Any, dim: int, indices: Tensor) -> Any:
     """index_select for an operand, or a part of one, of any type."""
     if isinstance(x, tuple):

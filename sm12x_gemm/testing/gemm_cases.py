@@ -13,11 +13,9 @@ from ..base import settings
 from ..base.integers import align, ceil_div
 from ..core.plan import Plan
 from ..reference.gemm import expert_rows
-from .cases import Case, Device, Samples, Sizes, absolute, int32, spread, take
+from .cases import Case, Device, Samples, Sizes, absolute, covering, int32, take
 from .checker import Core, Guarded, Mismatch, check, core_for, is_poison
 from .inputs import BF16, FORMATS, FP4_TOKEN_FORMATS, FP8_BLOCKS, Formats, Layout, Random, poison
-
-QUICKLY_CHECKED_ROWS = 256
 
 
 @dataclass
@@ -82,7 +80,8 @@ class GemmCase(Case):
         """The dimension of the rows, some rows that hold results, and what is expected in them."""
         dim, live = int(self.call.endswith("masked")), self.live_rows()
         rows = live.movedim(dim, 0).reshape(live.shape[dim], -1).any(1).nonzero()[:, 0]
-        rows = rows[spread(len(rows), QUICKLY_CHECKED_ROWS, rows.device)]
+        # An expert's last tile may have a single row, so the row before each gap is checked too.
+        rows = torch.cat([rows[covering(len(rows), rows.device)], rows[:-1][rows.diff() > 1]]).unique()
         after, options = self.after, dict(self.options)
         if self.call.endswith("contiguous"):
             after, options["use_psum_layout"] = (self._experts()[rows],), False

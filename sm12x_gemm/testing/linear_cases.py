@@ -12,12 +12,10 @@ from ..base.integers import align
 from ..core.plan import Plan
 from ..reference.linear_layer import quantises_at
 from ..weights.schemes import Scheme
-from .cases import Case, Device, Samples, Sizes, spread
+from .cases import Case, Device, Samples, Sizes, covering
 from .checker import Core, Guarded, Mismatch, check, core_for
 from .inputs import Random
 from .weights import WEIGHT_FORMATS, draw_weight
-
-QUICKLY_CHECKED_ROWS = 256
 
 
 @dataclass
@@ -50,7 +48,7 @@ class LinearCase(Case):
         return self._check_rows(slice(None), core or core_for(self.x.device, plan, fp8=len(self.weight) > 1))
 
     def check_quickly(self, core: Core | None = None) -> None:
-        self._check_rows(spread(len(self.x), QUICKLY_CHECKED_ROWS, self.x.device), core or core_for(self.x.device))
+        self._check_rows(covering(len(self.x), self.x.device), core or core_for(self.x.device))
         if not self.output.tensor.isfinite().all():
             raise Mismatch("some rows were not written in full")
 

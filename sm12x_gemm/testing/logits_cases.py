@@ -15,11 +15,12 @@ from ..base.encoding import FP4
 from ..base.formats import ValueType
 from ..base.integers import align, ceil_div
 from ..core.plan import Plan
-from .cases import Case, Device, Samples, Sizes, absolute, int32, spread, take
+from .cases import Case, Device, Samples, Sizes, absolute, covering, int32, take
 from .checker import POISON, Core, Mismatch, check, core_for, same_bits
 from .inputs import Random, poison
 
-QUICKLY_CHECKED_ROWS = 64
+# A block takes up to 4 rows, and a row of many keys is slow in float64. So the check covers positions, not blocks.
+QUICKLY_CHECKED_ROWS = {"tallest": 4, "step": 61}
 
 
 @dataclass
@@ -60,7 +61,7 @@ class LogitsCase(Case):
         if isinstance(self.kv, Tensor):
             self.check(core=core)
             return
-        rows = spread(len(self.weights), QUICKLY_CHECKED_ROWS, self.weights.device)
+        rows = covering(len(self.weights), self.weights.device, **QUICKLY_CHECKED_ROWS)
         part = replace(self, q=take(self.q, 0, rows), weights=self.weights[rows], after=take(self.after, 0, rows))
         part.result = self.result[rows]
         part.check(core=core)

@@ -11,12 +11,11 @@ from ..base.integers import align
 from ..core.plan import Plan
 from ..ops.mhc.problem import HIDDEN_STEP, OUTPUTS, STREAMS, Step
 from ..reference import mhc as maths
-from .cases import Case, Device, Samples, Sizes, spread
+from .cases import Case, Device, Samples, Sizes, covering
 from .checker import CORE_ERROR, Core, Mismatch, check
 from .inputs import Random
 
 CALLS: dict[Step, str] = {"pre": "mhc_pre", "post": "mhc_post", "post_pre": "mhc_fused_post_pre", "head": "mhc_head"}
-CHECKED_TOKENS = 300
 # TF32 rounds each weight by up to 2^-11. The errors have random signs, so this many times their root sum of squares
 # bounds a logit's, far more tightly than their plain sum.
 DEVIATIONS = 4
@@ -59,7 +58,7 @@ class MhcCase(Case):
     def check(self, plan: Plan | None = None, core: Core | None = None) -> float:
         if any(output.isnan().any() for output in self.outputs()):
             raise Mismatch("a result holds NaN")
-        tokens = spread(len(self.residual), CHECKED_TOKENS, self.residual.device)
+        tokens = covering(len(self.residual), self.residual.device)
         outputs, residual, worst = [output[tokens] for output in self.outputs()], self.residual[tokens], 0.0
         if "post" in self.step:
             operands = self.x[tokens], residual, self.post[tokens], self.comb[tokens]

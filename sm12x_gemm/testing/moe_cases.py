@@ -1,7 +1,7 @@
 """Cases of the expert layer."""
 
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
 from ..weights.schemes import Scheme
-from .cases import Case, Device, Samples, Sizes, spread
+from .cases import Case, Device, Samples, Sizes
 from .checker import Core, Guarded, Mismatch
 from .inputs import Random
 from .weights import WEIGHT_FORMATS, draw_weight
@@ -21,7 +21,6 @@ from .weights import WEIGHT_FORMATS, draw_weight
 MEAN_ERROR, TOKEN_ERROR, ELEMENT_ERROR = 5e-3, 1e-2, 4e-2
 # A value that lies on the edge between two FP4 codes may go either way. That is rare, so the mean is as strict.
 QUANTISED_SLACK = 10
-QUICKLY_CHECKED_TOKENS = 2
 
 
 @dataclass
@@ -41,13 +40,17 @@ class MoeCase(Case):
     def outputs(self) -> list[Tensor]:
         return [self.output.tensor]
 
-    def _check_tokens(self, tokens: Tensor | slice) -> float:
-        x, routing = self.x[tokens], (self.topk_ids[tokens], self.topk_weights[tokens])
-        exact = reference.moe(x, self.w13, self.w2, *routing, **self.options, out=x.double())
+    def _exact(self) -> Tensor:
+        routing = self.topk_ids, self.topk_weights
+        return reference.moe(self.x, self.w13, self.w2, *routing, **self.options, out=self.x.double())
+
+    _kept_exact = cached_property(_exact)
+
+    def _compare(self, exact: Tensor) -> float:
         self.output.check()
         if not exact.numel():
             return 0.0
-        error, size = self.output.tensor[tokens] - exact, exact.square().mean(1, keepdim=True).sqrt()
+        error, size = self.output.tensor - exact, exact.square().mean(1, keepdim=True).sqrt()
         shares = torch.where(error == 0, 0, error.abs() / size).nan_to_num_(torch.inf, torch.inf)
         by_token = shares.square().mean(1).sqrt()
         slack = QUANTISED_SLACK if self.options.get("quantize_input") else 1
@@ -57,20 +60,19 @@ class MoeCase(Case):
             shares.max() / ELEMENT_ERROR / slack,
         )
         if (worst := max(share.item() for share in used)) > 1:
-            at = divmod(int(shares.argmax()), x.shape[1])
+            at = divmod(int(shares.argmax()), exact.shape[1])
             raise Mismatch(
                 f"the error is {worst:.3g} times what is allowed. It is largest at {list(at)}, which is "
-                f"{self.output.tensor[tokens][at].item()!r} and not {exact[at].item()!r}."
+                f"{self.output.tensor[at].item()!r} and not {exact[at].item()!r}."
             )
         return worst
 
     def check(self, plan: Plan | None = None, core: Core | None = None) -> float:
-        return self._check_tokens(slice(None))
+        return self._compare(self._exact())
 
     def check_quickly(self, core: Core | None = None) -> None:
-        self._check_tokens(spread(len(self.x), QUICKLY_CHECKED_TOKENS, self.x.device))
-        if not self.output.tensor.isfinite().all():
-            raise Mismatch("some tokens were not written in full")
+        """Routing decides a token's tiles, so all tokens are checked. What is expected is kept for the next plan."""
+        self._compare(self._kept_exact)
 
 
 def draw_ids(random: Random, tokens: int, top_k: int, experts: int, crowded: bool = False) -> Tensor:

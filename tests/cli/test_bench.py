@@ -18,7 +18,6 @@ from sm12x_gemm.bench.benchmark import Entrant
 from sm12x_gemm.bench.measure import Measurement, Outcome
 from sm12x_gemm.cli import demo
 from sm12x_gemm.core import build
-from sm12x_gemm.testing.cases import spread
 
 SMALL = {
     "dense": lambda: bench.Dense(300, 192, 256),
@@ -83,13 +82,37 @@ def test_check_passes_a_right_result_and_no_other(name, simulated, peer):
 
 
 def test_check_sees_an_unwritten_row_that_is_not_sampled(simulated, peer):
-    for name, rows, sampled in (("dense", 300, 256), ("ragged", 70, 64)):
+    for name, row in (("dense", 298), ("ragged", 5)):
         entry = SMALL[name]()
         entry.check(bench.DEEP_GEMM)
         case = entry.case(bench.DEEP_GEMM)
-        case.outputs()[0][min(set(range(rows)) - set(spread(rows, sampled, simulated).tolist()))] = torch.nan
+        case.outputs()[0][row] = torch.nan
         with pytest.raises(testing.Mismatch, match="not written"):
             case.check_quickly()
+
+
+# Cases with more rows than a quick check could sample, for each call whose plans are tuned.
+MANY_ROWS = {
+    "dense": lambda device: testing.dense(2049, 16, 128, device),
+    "contiguous": lambda device: testing.contiguous([257, 0, 1537, 258], 16, 128, device),
+    "linear": lambda device: testing.linear(2049, 16, 128, device),
+    "moe": lambda device: testing.moe(2049, 4, 2, 32, 32, device),
+}
+
+
+@pytest.mark.parametrize("name", MANY_ROWS)
+def test_check_sees_a_fault_in_any_one_tile_and_at_any_one_position_of_the_tiles(simulated, name):
+    case = MANY_ROWS[name](simulated)
+    case.run(reference)
+    case.check_quickly()
+    (output,), rows = case.outputs(), torch.arange(len(case.outputs()[0]))
+    tiles = [rows // 8 == tile for tile in range(0, len(rows) // 8 + 1, 16)]
+    positions = [rows % 256 == position for position in range(0, 256, 15)]
+    for wrong in [wrong for wrong in (*tiles, *positions) if output[wrong].isfinite().any()]:
+        output[wrong] *= -1
+        with pytest.raises(testing.Mismatch):
+            case.check_quickly()
+        output[wrong] *= -1
 
 
 def test_check_sees_a_call_that_writes_nothing(simulated, peer):
