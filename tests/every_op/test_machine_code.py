@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import replace
+from itertools import pairwise
 
 import pytest
 from calls import SMALL
@@ -42,18 +43,26 @@ def expert_layer(type, scales, *tokens):
 
 
 @pytest.fixture
-def sample_plans(simulated, setenv, monkeypatch):
-    """sample_plans(gpu) gives the plans that all operations' samples launch on that card. No kernel is run."""
+def sample_launches(simulated, setenv, monkeypatch):
+    """sample_launches(gpu) gives, for each operation's samples, the plans that it launches there. No kernel is run."""
 
-    def plans_on(gpu):
-        found = [ProbePlan()] if gpu.is_sm12x else []
-        monkeypatch.setattr(runtime.Runtime, "launcher", lambda self, plan, grid: lambda *_: found.append(plan))
+    def launches_on(gpu):
+        found = []
+        monkeypatch.setattr(runtime.Runtime, "launcher", lambda self, plan, grid: lambda *_: found[-1].append(plan))
         setenv(EMULATE=gpu.name)
         for make in testing.samples(SMALL).values():
-            make(simulated).run()
+            found.append([])  # drawing a case may launch kernels too
+            case, found[-1] = make(simulated), []
+            case.run()
         return found
 
-    return plans_on
+    return launches_on
+
+
+@pytest.fixture
+def sample_plans(sample_launches):
+    """The same in one list, with the probe's plan."""
+    return lambda gpu: [ProbePlan()] * gpu.is_sm12x + [plan for plans in sample_launches(gpu) for plan in plans]
 
 
 @pytest.fixture
@@ -129,6 +138,25 @@ def check(some_plans, gpu, compiler=None):
 
 def test_every_sample_on_sm_120(sample_plans):
     check(sample_plans(PRO), PRO)
+
+
+def lets_successor_start_before_its_wait(sass):
+    return any(instruction.is_a("PREEXIT") for instruction in sass.reachable_without("ACQBULK"))
+
+
+@pytest.mark.parametrize("gpu", [PRO, H100], ids=lambda gpu: gpu.name)
+def test_a_kernel_that_reads_inputs_early_starts_only_after_the_wait_of_the_one_before(sample_launches, gpu):
+    """Only that wait makes the call's inputs final. So such a kernel is never a call's first."""
+    calls = sample_launches(gpu)
+    assert not [plans[0] for plans in calls if plans and plans[0].reads_inputs_early]
+    before = read([plan for plans in calls for plan, following in pairwise(plans) if following.reads_inputs_early], gpu)
+    assert not [plan for plan, sass in before.items() if lets_successor_start_before_its_wait(sass)]
+
+    plan = next(iter(before))
+    source = plan.source(Target.of(gpu.arch))
+    head, _, body = source.text.rpartition(f"{source.entry}(")
+    hasty = replace(source, text=f"{head}{source.entry}({body.replace('{', '{ griddep_launch_dependents();', 1)}")
+    assert lets_successor_start_before_its_wait(*listings([hasty]))
 
 
 def test_models_layers_that_are_short_of_registers():
