@@ -39,7 +39,7 @@ def ceil_to_ue8m0(x: Tensor) -> Tensor:
 
 def ue8m0_bytes(scales: Tensor) -> Tensor:
     """The byte of each float32 power of two, and NaN's for any other value. UE8M0 has no zero: that becomes 2^-127."""
-    bits = scales.view(torch.int32)
+    bits = scales.resolve_neg().view(torch.int32)
     exact = ((bits >= 0) & ((bits & 0x7FFFFF) == 0)) | (bits == 0x400000)  # 2^-127 is subnormal in float32
     return torch.where(exact, bits >> 23, UE8M0_NAN).to(torch.uint8)
 

@@ -13,9 +13,10 @@ def _dequantised(groups: Sequence[Tensor], scales: Tensor, depth: int, either_wa
     """Each group's values [MN, K] times its share of the scales."""
     packed, mn = scales.dtype == torch.int32, len(groups[0])
     counts = [ceil_div(group.shape[1], depth * (4 if packed else 1)) for group in groups]
-    is_square = scales.shape[0] == scales.shape[1]
-    if len(scales) != mn or (is_square and (either_way or packed) and scales.stride(1) == 1):
-        scales = scales.T
+    if either_way or packed:
+        if scales.shape == (mn, mn) and mn > 1 and scales.stride(0) == 1:
+            raise ValueError(f"scales of shape {(mn, mn)} and strides {scales.stride()} do not tell which side is K")
+        scales = scales.T if scales.shape == (sum(counts), mn) else scales
     return [dequantise(pair, (1, depth)) for pair in zip(groups, scales.split(counts, dim=1), strict=True)]
 
 

@@ -12,9 +12,9 @@ def indexer_topk(
         out = scores.new_empty((len(scores), k), dtype=torch.int32)
     out.fill_(-1)
     for row, length in enumerate(lengths.tolist()):
-        start = 0 if starts is None else max(0, int(starts[row]))
+        start = 0 if starts is None else int(starts[row])
         # A stable ascending sort of the negated scores puts NaN last. Adding zero makes both zeros one value.
-        negated = 0.0 - scores[row, start : start + max(0, length)]
+        negated = 0.0 - scores[row, max(0, start) : max(0, start + max(0, length))]
         chosen = negated.masked_fill(negated.isnan(), torch.nan).argsort(stable=True)[:k]
         out[row, : len(chosen)] = chosen.sort().values
     return out

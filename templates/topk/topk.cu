@@ -197,8 +197,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1024 / THREADS) sm12x_topk
     griddep_launch_dependents();
 
     for (int row = blockIdx.x / CLUSTER; row < p.rows; row += gridDim.x / CLUSTER) {
-        const int start = p.starts ? clamp(load(p.starts + row * p.starts_stride), 0, p.width) : 0;
-        const int length = clamp(load(p.lengths + row * p.lengths_stride), 0, p.width - start);
+        int start = 0, length = load(p.lengths + row * p.lengths_stride);
+        if (p.starts) {
+            const int first = load(p.starts + row * p.starts_stride);
+            if (first < 0 && length > 0) length += first;  // the part before column 0 is cut off
+            start = clamp(first, 0, p.width);
+        }
+        length = clamp(length, 0, p.width - start);
         int* out = p.out + row * p.out_stride;
         if (length <= p.k) {
 #pragma unroll 1

@@ -64,7 +64,8 @@ def checked_cache(arguments: Arguments, names: Names, paged: bool, requests: int
     page_rows, (page_stride, row_stride, *_) = keys.shape[1], byte_strides(keys)
     arguments.limit(f"the number of slots in {names.keys}", len(keys) * page_rows, MAX_SLOTS)
     if layout == "v4":
-        if row_stride not in (0, 584):
+        # A page's scales lie behind all its keys, so its rows cannot be spread out or broadcast.
+        if page_rows > 1 and row_stride != 584 and keys.numel():
             raise arguments.error(f"{names.keys} has strides {keys.stride()}, but each page must be contiguous.")
         row_stride = 576
     misalignment = (keys.data_ptr() | page_stride | row_stride) % 16 if keys.numel() else 0

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import require
-from ...base.scalars import finite
+from ...base.scalars import at_most, finite
 from ...core.arguments import refuse_unsupported
 from . import launch
-from .problem import DIMS, VALUE_DIM
+from .problem import DIMS, MAX_HEADS, MAX_ROWS, VALUE_DIM
 
 
 @dataclass
@@ -34,6 +34,9 @@ def _output(call: str, q: Tensor, dims: int, value_name: str, value_dim: int, ou
         raise ValueError(f"{call}: q has shape {tuple(q.shape)}, but its last dimension must be 512 or 576.")
     if value_dim != VALUE_DIM:
         raise ValueError(f"{call}: {value_name} is {value_dim!r}, but must be {VALUE_DIM}.")
+    if not 1 <= q.shape[-2] <= MAX_HEADS:
+        raise ValueError(f"{call}: q has shape {tuple(q.shape)}, but must have 1 to {MAX_HEADS} heads.")
+    at_most(call, "the number of rows in q", q.shape[0] * (q.shape[1] if dims == 4 else 1), MAX_ROWS)
     return q.new_empty((*q.shape[:-1], VALUE_DIM)) if out is None else out
 
 

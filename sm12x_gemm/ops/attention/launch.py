@@ -12,7 +12,7 @@ from ...core.launch import Launch, choose
 from ...core.operation import operation
 from .caches import NO_CACHE, Cache, Names, checked_cache
 from .plan import MERGE_BLOCKS_PER_SM, AttentionPlan, MergePlan, splits_for
-from .problem import MAX_HEADS, MAX_ROWS, VALUE_DIM, AttentionProblem
+from .problem import VALUE_DIM, AttentionProblem
 
 _FIRST = Names("k_cache", "indices", "topk_length")
 _SECOND = Names("extra_k_cache", "extra_indices_in_kvcache", "extra_topk_length")
@@ -51,9 +51,6 @@ def _launches(
 ) -> list[Launch]:
     q = arguments.tensors["q"]
     rows, (heads, dim) = len(q) * queries, q.shape[-2:]
-    if not 1 <= heads <= MAX_HEADS:
-        raise arguments.error(f"q has shape {tuple(q.shape)}, but must have 1 to {MAX_HEADS} heads.")
-    arguments.limit("the number of rows in q", rows, MAX_ROWS)
     arguments.rows_aligned("q")
     results = _results(arguments, queries, unit)
     arguments.check_device()

@@ -42,6 +42,28 @@ def _check_values(arguments: Arguments, name: str, form: str, k: int, rows_in_d:
     return values, rows_in_d
 
 
+def _has_k_first(arguments: Arguments, name: str, mn: int, count: int) -> bool:
+    """Tells (count, M or N) from its transpose. Where the shape is square, only the strides can do so.
+
+    So the transpose is taken only with its first dimension contiguous, at any size. Otherwise a caller who passes it
+    row-major would be misread at the one sum of ks that makes it square.
+    """
+    scales = arguments.tensors[name]
+    may_be_k_first = scales.shape == (count, mn)
+    may_be_transposed = scales.shape == (mn, count) and (scales.stride(0) == 1 or min(mn, count) <= 1)
+    if may_be_k_first and may_be_transposed and mn > 1:
+        raise arguments.error(
+            f"{name} have the square shape {(mn, mn)} and strides {scales.stride()}, which do not tell which dimension "
+            "is K. Pass them with K first and contiguous."
+        )
+    if not (may_be_k_first or may_be_transposed):
+        raise arguments.error(
+            f"{name} have shape {(mn, count)} and strides {scales.stride()}, but K must be their first dimension "
+            "unless that one is contiguous. Pass their .T."
+        )
+    return may_be_k_first
+
+
 def _check_scales(
     arguments: Arguments, name: str, form: str, mn: int, k: int, depth: int, words: int
 ) -> tuple[Tensor, ScaleFormat]:
@@ -49,15 +71,15 @@ def _check_scales(
     scales = arguments.tensor(name, list(SCALE_TYPES), 2)
     kind = SCALE_TYPES[scales.dtype]
     count = words if kind == "packed" and depth == 128 else k // (128 if kind == "packed" else depth)
-    # DeepGEMM's callers give these both ways round. Where they are square, M or N is the contiguous dimension.
-    shapes = [(mn, count), (count, mn)] if form == "tn" or kind == "packed" else [(mn, count)]
+    # DeepGEMM's callers give these both ways round: with K first, or as the transposed view of such a tensor.
+    shapes = [(count, mn), (mn, count)] if form == "tn" or kind == "packed" else [(mn, count)]
     if scales.shape not in shapes:
         raise arguments.error(
             f"{name} have shape {tuple(scales.shape)}, but {mn} x {k} values with {scales.dtype} scales for blocks of "
             f"1 x {depth} need {' or '.join(map(str, shapes))}."
         )
-    k_first = scales.shape != shapes[0] or (scales.shape in shapes[1:] and scales.stride(1) == 1)
-    scales = (scales.T if k_first else scales)[None]
+    is_k_first = len(shapes) == 2 and _has_k_first(arguments, name, mn, count)
+    scales = (scales.T if is_k_first else scales)[None]
     check_scale_strides(arguments, name, scales)
     return scales, ScaleFormat(kind, 1, depth)
 
@@ -147,9 +169,8 @@ def k_grouped_fp8_gemm_tn_contiguous(
 
     Args:
         a, b: FP8 values [sum(ks), M] and [sum(ks), N], and a scale for each 128 or 32 values of a column. The scales
-            are [sum(ks) / depth, M or N], or the transpose of that, or as
-            get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor packs them. If they are square, M or N is their
-            contiguous dimension.
+            are [sum(ks) / depth, M or N], or as get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor packs them.
+            Unless they are square, they may also be the .T of such a contiguous tensor.
         d: The output, bfloat16, float16 or float32 [G, M, N].
         ks: Each group's number of rows, a multiple of 128. It may be 0.
         ks_tensor: The same as int32 [G] on the device. The kernels follow this one, and clamp it to the operands.

@@ -20,7 +20,7 @@ from .operands import Operands, empty_k_launch, gemm_launch, has_aligned_rows
 from .padding import zero_padding
 from .problem import K_MULTIPLES, MAX_GROUPS, MAX_K, NVFP4_K_MULTIPLE, GemmProblem, Grouping, Heads
 from .recipes import SFA, SFB, scale_formats
-from .transpose import TransposeProblem, check_strides, k_major, loads_transposed
+from .transpose import TransposeProblem, check_one_side_contiguous, check_strides, k_major, loads_transposed
 from .variant import Values, Variant
 
 _VALUE_DTYPES = {"fp8": (FP8, FP4), "nvfp4": FP4_STORAGE, "bf16": (torch.bfloat16,)}
@@ -29,6 +29,9 @@ _VALUE_DTYPES = {"fp8": (FP8, FP4), "nvfp4": FP4_STORAGE, "bf16": (torch.bfloat1
 def _check_values(arguments: Arguments, axes: Axes, form: Values) -> tuple[Tensor, Tensor]:
     a = view(arguments, "a", _VALUE_DTYPES[form], axes.a, "gmk")
     b = view(arguments, "b", _VALUE_DTYPES[form], axes.b, "gnk")
+    # The K of FP4 values follows from which side is contiguous.
+    check_one_side_contiguous(arguments, "a", a)
+    check_one_side_contiguous(arguments, "b", b)
     given_a, given_b = (tuple(arguments.tensors[name].shape) for name in "ab")
     k, types = matrix_size(a)[1], {"b": value_type(b), "a": value_type(a)}
     if matrix_size(b)[1] != k or ("g" in axes.a and len(a) != len(b)):

@@ -71,6 +71,12 @@ def scale_formats(
     stored_as = FP4_BLOCKS if arguments.tensors["b"].dtype == FP4 else FP8_BLOCKS
     b_blocks = [(b_rows, b_depth), (1, b_depth), (b_depth, b_depth), *stored_as]
     b = _scale_format(arguments, SFB, sfb, (groups[1], n, k), b_blocks)
+    if stored_as == FP4_BLOCKS and recipes == (None, None, None) and b.type == "packed" and 32 < k <= 128:
+        # At a larger K, the shape would show MXFP4's depth.
+        raise arguments.error(
+            f"a packed word of {SFB} may hold one scale for {k} FP4 values or one for each 32, and no recipe says "
+            "which. Name the blocks with recipe_a= and recipe_b=."
+        )
     depth_was_wrong = b.depth != b_depth
     a_blocks = [(a_rows, a_depth), (a_rows, b.depth)] if depth_was_wrong else [(a_rows, a_depth)]
     if arguments.tensors["a"].dtype == FP4 and sfa.dtype != torch.int32:

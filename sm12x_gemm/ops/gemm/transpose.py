@@ -70,13 +70,18 @@ def _possible(problem: TransposeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     return (TransposePlan(problem=problem),)
 
 
-def check_strides(arguments: Arguments, name: str, values: Tensor) -> None:
+def check_one_side_contiguous(arguments: Arguments, name: str, values: Tensor) -> None:
     """`values` is the argument as (group, M or N, K)."""
-    if not is_mn_major(values):
-        arguments.rows_aligned(name, values)
-    elif values.shape[1] > 1 and values.stride(1) != 1:
+    if is_mn_major(values) and values.shape[1] > 1 and values.stride(1) != 1:
         strides = arguments.tensors[name].stride()
         raise arguments.error(f"{name} has strides {strides}, but one dimension of a matrix must be contiguous.")
+
+
+def check_strides(arguments: Arguments, name: str, values: Tensor) -> None:
+    """`values` is the argument as (group, M or N, K)."""
+    check_one_side_contiguous(arguments, name, values)
+    if not is_mn_major(values):
+        arguments.rows_aligned(name, values)
 
 
 def loads_transposed(values: Tensor) -> bool:

@@ -11,7 +11,7 @@ from ...base.scalars import at_most
 from ...weights.formats import FORMATS, VALUE_DTYPES, format_of_tensors
 from ...weights.weight import Weight
 from ..gemm.checks import MAX_OUTPUTS
-from ..gemm.problem import MAX_M
+from ..gemm.problem import MAX_M, MAX_N
 from . import launch
 from .gradient import input_gradient
 
@@ -106,6 +106,7 @@ def linear(
         raise TypeError(f"linear: quantize_input is {quantize_input!r}, but must be True, False, None or 'prefill'.")
     rows, shape = x.shape[:-1].numel(), (*x.shape[:-1], n)
     at_most("linear", "the number of rows in x", rows, MAX_M)
+    at_most("linear", "N (the rows of weight)", n, MAX_N)
     at_most("linear", "the number of elements in the result", rows * n, MAX_OUTPUTS)
     if out is not None:
         require("linear", "out", out, (out_dtype,) if out_dtype else FLOATS)

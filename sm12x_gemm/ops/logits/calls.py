@@ -8,9 +8,10 @@ from torch import Tensor
 from ...base.encoding import FP4, FP8, require
 from ...base.integers import align
 from ...base.names import named
+from ...base.scalars import at_most
 from ...core.arguments import pair
 from . import launch
-from .problem import MAX_KEYS, MAX_ROWS, MAX_WORKERS, PAGE_SIZES
+from .problem import MAX_KEYS, MAX_NEXT_N, MAX_ROWS, MAX_WORKERS, PAGE_SIZES
 from .signatures import Paged, Queries, Ragged
 
 ROW_ALIGNMENT = 256  # top-k kernels read rows in whole vectors
@@ -125,8 +126,8 @@ def _ragged(call: str) -> Ragged:
 
         (values, scales), (keys, key_scales) = _queries(call, q, 3), pair(call, "kv", kv)
         require(call, "kv", keys, (values.dtype,), (2,))
-        if not compressed:
-            width = _count(call, "the number of keys in kv", keys.shape[0], 0, MAX_KEYS)
+        key_count = _count(call, "the number of keys in kv", keys.shape[0], 0, MAX_KEYS)
+        width = width if compressed else key_count
         logits = _output(call, values, values.shape[0], width, given["logits_dtype"], out, grows=True)
         inputs = [values, scales, keys, key_scales, weights, cu_seq_len_k_start, cu_seq_len_k_end]
         launch.ragged(call, inputs, [logits], (compressed, clean))
@@ -186,6 +187,7 @@ def _paged(call: str) -> Paged:
         if given["indices"] is not None:
             require(call, "indices", given["indices"], (torch.int32,))
         values, scales = _queries(call, q, 4)
+        at_most(call, "next_n (the second dimension of q)", values.shape[1], MAX_NEXT_N)
         width = _count(call, "max_context_len", max_context_len, 0, MAX_KEYS)
         logits = _output(
             call, values, values.shape[0] * values.shape[1], width, given["logits_dtype"], out, grows=False

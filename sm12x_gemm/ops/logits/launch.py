@@ -16,8 +16,6 @@ from .plan import KEYS, LogitsPlan
 from .problem import (
     HEAD_COUNTS,
     HEAD_DIMS,
-    MAX_KEYS,
-    MAX_NEXT_N,
     MAX_ROWS,
     MAX_WORKERS,
     PAGE_SIZES,
@@ -37,7 +35,6 @@ def _check_queries(arguments: Arguments, dims: int, page: int = 0) -> tuple[Logi
         raise arguments.error(
             f"q has shape {tuple(q.shape)}, but must have 8 to 128 heads in steps of 8, each of 32, 64 or 128 values."
         )
-    arguments.limit("the number of rows in q", rows, MAX_ROWS)
     arguments.rows_aligned("q")
     if fp4:
         arguments.tensor(SFQ, [torch.int32])
@@ -90,7 +87,6 @@ def ragged(arguments: Arguments, compressed: bool, clean: bool) -> list[Launch]:
     rows, width = arguments.tensors["out"].shape
     keys = arguments.tensor("kv", [q.dtype], 2)
     arguments.shape("kv", (len(keys), q.shape[2]), "(keys as long as q's heads)")
-    arguments.limit("the number of keys in kv", len(keys), MAX_KEYS)
     arguments.rows_aligned("kv")
     scales = arguments.tensor(SFK, [torch.int32 if q.dtype == FP4 else torch.float32], 1, 2)
     arguments.shape(SFK, (len(keys), 1)[: scales.dim()], "(one for each key)")
@@ -150,7 +146,6 @@ def paged(arguments: Arguments, clean: bool) -> list[Launch]:
     problem, q = _check_queries(arguments, 4, page)
     requests, key_bytes = len(arguments.tensors["q"]), q.shape[2]
     rows, width = arguments.tensors["out"].shape
-    arguments.limit("next_n (the second dimension of q)", problem.next_n, MAX_NEXT_N)
     arguments.shape("kv_cache", (pages, page, 1, key_bytes + 4), "(keys as long as q's heads, and their scales)")
     if not cache[:1].is_contiguous():
         raise arguments.error(f"kv_cache has strides {cache.stride()}, but each of its pages must be contiguous.")

@@ -4,15 +4,17 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import require
-from ...base.scalars import finite, whole
+from ...base.scalars import at_most, finite, whole
 from . import launch
-from .problem import MAX_SINKHORN_REPEAT, STREAMS
+from .problem import MAX_HIDDEN, MAX_SINKHORN_REPEAT, MAX_TOKENS, STREAMS
 
 
 def _check_residual(call: str, residual: Tensor) -> None:
     require(call, "residual", residual, (torch.bfloat16,), (3,))
     if residual.shape[1] != STREAMS:
         raise ValueError(f"{call}: residual has shape {tuple(residual.shape)}, but must have {STREAMS} streams.")
+    at_most(call, "the number of tokens in residual", residual.shape[0], MAX_TOKENS)
+    at_most(call, "the hidden size (the last dimension of residual)", residual.shape[2], MAX_HIDDEN)
 
 
 def _constants(

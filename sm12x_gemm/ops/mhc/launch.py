@@ -9,7 +9,7 @@ from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
 from ...core.operation import operation
 from .plan import PART_WIDTH, GatePlan, ProjectPlan
-from .problem import MAX_TOKENS, OUTPUTS, STREAMS, MhcProblem, Step
+from .problem import OUTPUTS, STREAMS, MhcProblem, Step
 
 _POST_INPUTS = ("x", "post_layer_mix", "comb_res_mix")
 _PRE_INPUTS = ("fn", "hc_scale", "hc_base", "norm_weight")
@@ -60,7 +60,6 @@ def _launches(arguments: Arguments, step: Step, constants: tuple[float, ...]) ->
     problem = MhcProblem(tokens, hidden, step, environment().batch_invariant)
     if need := problem.unmet_requirement():
         raise arguments.error(f"residual has shape {tuple(residual.shape)}, but {need}.")
-    arguments.limit("the number of tokens in residual", tokens, MAX_TOKENS)
     arguments.rows_aligned("residual")
     has_post, outputs = "post" in step, OUTPUTS[step]
     if has_post:

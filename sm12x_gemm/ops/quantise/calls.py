@@ -10,6 +10,7 @@ from ... import reference
 from ...base.encoding import DEEP_GEMM_FLOOR, FP8, mn_major
 from ...base.formats import FLOAT_TYPES
 from ...base.integers import align, ceil_div
+from ...base.scalars import at_most
 from ...core import gradients, runtime
 from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, choose
@@ -87,6 +88,10 @@ def per_token_cast_to_fp8(
     reference.check_cast("per_token_cast_to_fp8", x, use_ue8m0, gran_k, use_packed_ue8m0)
     if not x.is_cuda and x.device not in runtime.runtimes:
         return _in_torch(reference.per_token_cast_to_fp8, x, use_ue8m0, gran_k, use_packed_ue8m0)
+    # The launch checks its limits too, but only after the results, and perhaps a copy of x, have been allocated.
+    at_most("per_token_cast_to_fp8", "K (the columns of x)", x.shape[-1], MAX_K)
+    scale_count = x.shape[:-1].numel() * ceil_div(x.shape[-1], int(gran_k))
+    at_most("per_token_cast_to_fp8", "the number of scales that x needs", scale_count, MAX_SCALES)
     if x.dim() == 3:
         values, scales = per_token_cast_to_fp8(x.flatten(0, 1), use_ue8m0, gran_k, use_packed_ue8m0)
         scales = scales.unflatten(0, x.shape[:2])

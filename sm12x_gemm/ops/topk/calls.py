@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import require
-from ...base.scalars import whole
+from ...base.scalars import at_most, whole
 from ...core.arguments import Arguments
 from ...core.launch import Launch, choose
 from ...core.operation import operation
@@ -16,8 +16,6 @@ from .problem import MAX_K, MAX_ROWS, MAX_WIDTH, TopkProblem
 def _topk(arguments: Arguments, k: int) -> list[Launch]:
     scores, has_starts = arguments.tensors["scores"], arguments.tensors["starts"] is not None
     rows, width = scores.shape
-    arguments.limit("the number of rows in scores", rows, MAX_ROWS)
-    arguments.limit("the number of columns in scores", width, MAX_WIDTH)
     arguments.rows_contiguous("scores")
     for name in ("lengths", "starts")[: 1 + has_starts]:
         arguments.tensor(name, [torch.int32])
@@ -57,9 +55,10 @@ def indexer_topk(
 
     Args:
         scores: float32 [M, N]. Rows may have any stride and alignment.
-        lengths: int32 [M]. Row r ranks this many scores. A range that leaves the row is cut to it.
+        lengths: int32 [M]. Row r ranks this many scores. A range that leaves the row at either end is cut to it.
         k: Up to 65536.
-        starts: int32 [M]. The column at which each row's scores begin, and from which its indices count. Default 0.
+        starts: int32 [M]. The column at which each row's range begins, 0 by default. Indices count from the first
+            column of the range as it is cut.
         out: int32 [M, k] to write into, with any row stride.
 
     Returns:
@@ -71,6 +70,8 @@ def indexer_topk(
     call = "indexer_topk"
     require(call, "scores", scores, (torch.float32,), (2,))
     k = whole(call, "k", k, 0, MAX_K)
+    at_most(call, "the number of rows in scores", scores.shape[0], MAX_ROWS)
+    at_most(call, "the number of columns in scores", scores.shape[1], MAX_WIDTH)
     if out is None:
         out = scores.new_empty((scores.shape[0], k), dtype=torch.int32)
     _topk(call, [scores, lengths, starts], [out], (k,))

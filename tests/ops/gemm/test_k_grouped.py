@@ -7,7 +7,7 @@ import torch
 from calls import INT_MAX, INT_MIN, int32, on_gpu, twin, with_part
 
 import sm12x_gemm
-from sm12x_gemm import testing
+from sm12x_gemm import reference, testing
 from sm12x_gemm.base import encoding
 from sm12x_gemm.testing import FORMATS, Random, same_bits
 
@@ -63,13 +63,35 @@ def test_a_block_takes_tiles_of_several_depths(device, setenv, order, name):
     assert same_bits(case.d, apart)
 
 
-@pytest.mark.parametrize("m", [M, sum(KS) // 128], ids=["oblong", "square"])
-def test_scales_either_way_round(device, m):
-    case = run_and_check(testing.k_grouped("tn", KS, m, N, device))
-    other = twin(case)
-    other.a, other.b = (with_part(operand, 1, torch.t) for operand in (case.a, case.b))
-    other.run()
-    assert same_bits(other.d, case.d)
+def test_scales_either_way_round(device):
+    case = run_and_check(testing.k_grouped("tn", KS, M, N, device))
+    for change in (torch.t, sm12x_gemm.get_mn_major_tma_aligned_tensor):
+        other = twin(case)
+        other.a, other.b = (with_part(operand, 1, change) for operand in (case.a, case.b))
+        other.run()
+        assert same_bits(other.d, case.d)
+
+
+@pytest.mark.parametrize("library", [sm12x_gemm, reference], ids=["kernel", "reference"])
+def test_square_scales_have_k_first_or_are_refused(device, library):
+    def product(scales):
+        d = torch.empty(1, 16, 16, device=device)
+        a, b = (ones, scales), (ones, torch.ones(16, 16, device=device))
+        library.k_grouped_fp8_gemm_tn_contiguous(a, b, d, [2048], int32([2048], device))
+        return d[0, :, 0].tolist()
+
+    ones = torch.ones(2048, 16, device=device).to(encoding.FP8)
+    by_column = torch.arange(16.0, device=device).repeat(16, 1)
+    assert product(by_column) == product(by_column[:1].expand(16, 16)) == [2048 * m for m in range(16)]
+    with pytest.raises(ValueError, match="not tell which"):
+        product(sm12x_gemm.get_mn_major_tma_aligned_tensor(by_column))
+
+
+@pytest.mark.parametrize(("order", "name"), [("tn", "float32-rows"), ("tn", "packed"), ("nt", "packed")])
+def test_a_layout_that_a_square_shape_would_misread_is_refused(device, refuse, order, name):
+    case = testing.k_grouped(order, [512] * 16, 16 if name == "packed" else 64, N, device, FORMATS[name])
+    refuse(replace(case, a=with_part(case.a, 1, torch.t)), "a's scales have the square shape")
+    refuse(replace(case, b=with_part(case.b, 1, lambda x: x.T.contiguous())), "b's scales .* Pass their .T")
 
 
 @pytest.mark.parametrize("ks", [[0, 0], []])

@@ -1,5 +1,7 @@
 """Scales that the recipe misnames, and scales at the ends of their range."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from calls import on_gpu
@@ -35,6 +37,12 @@ def test_blocks_of_32_by_32_are_told_by_their_shape(device, recipe, a_columns):
 def test_mxfp4_needs_no_recipe(device, verify):
     case = testing.dense(13, 200, 672, device, FORMATS["mxfp4"])
     case.options.clear()
+    verify(case)
+
+
+def test_mxfp4_needs_its_recipe_where_a_row_has_one_packed_word(device, verify, refuse):
+    case = testing.dense(13, 200, 128, device, FORMATS["mxfp4"])
+    refuse(replace(case, options={}), "b's scales may hold one scale for 128 FP4 values or one for each 32")
     verify(case)
 
 

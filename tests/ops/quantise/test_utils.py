@@ -3,6 +3,7 @@
 import pytest
 import torch
 from calls import on_gpu, padded, shifted
+from torch.utils._pytree import tree_leaves
 
 import sm12x_gemm
 from sm12x_gemm import reference, utils
@@ -242,3 +243,25 @@ def test_layouts_and_quantisers_can_be_captured(device):
     x.copy_(Random(device).normal(x.shape))
     graph.replay()
     assert all(map(same_bits, captured, work()))
+
+
+HELPERS = {
+    "get_mn_major_tma_aligned_tensor": (),
+    "get_mn_major_tma_aligned_packed_ue8m0_tensor": (),
+    "pack_ue8m0_to_int": (),
+    "ceil_to_ue8m0": (),
+    "transform_sf_into_required_layout": (128, 16384, (1, 128)),
+    "get_k_grouped_mn_major_tma_aligned_packed_ue8m0_tensor": None,
+    "cast_to_nvfp4": (),
+    **{f"per_{kind}": (True,) for kind in ("token_cast_to_fp8", "token_cast_to_fp4", "block_cast_to_fp8")},
+    "per_channel_cast_to_fp8": (True,),
+}
+
+
+@pytest.mark.parametrize("name", HELPERS)
+def test_helpers_read_a_lazily_negated_view_as_its_values(device, name):
+    powers = 2.0 ** torch.arange(128 * 128, device=device).remainder(7).view(128, 128)
+    view = torch.complex(powers, -powers).conj().imag
+    rest = (torch.tensor([16384], device=device).int(), [16384]) if HELPERS[name] is None else HELPERS[name]
+    results = [tree_leaves(getattr(sm12x_gemm, name)(x, *rest)) for x in (view, powers)]
+    assert view.is_neg() and all(map(same_bits, *results))

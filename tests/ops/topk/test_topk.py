@@ -54,6 +54,15 @@ def test_lengths_around_k_and_starts(device, verify, k):
     verify(testing.topk(lengths, k, device, starts=[3, 0, 1, 2, 7, 130, 5]))
 
 
+@pytest.mark.parametrize("library", [sm12x_gemm, reference], ids=["kernel", "reference"])
+def test_a_range_is_cut_at_both_ends(device, library):
+    ranges = {(-2, 4): [0, 1], (-2, 5): [0, 2], (-2, 3): [0, -1], (-4, 4): [-1, -1], (-1, 9): [2, 3], (3, 4): [0, -1]}
+    ranges |= {(INT_MIN, INT_MAX): [-1, -1], (-3, INT_MAX): [2, 3], (-1, INT_MIN): [-1, -1], (2, -1): [-1, -1]}
+    scores = torch.tensor([2.0, 1, 3, 4], device=device).expand(len(ranges), 4)
+    starts, lengths = int32(list(ranges), device).T
+    assert library.indexer_topk(scores, lengths, 2, starts=starts).tolist() == list(ranges.values())
+
+
 def test_any_ranges(device, verify):
     values = [INT_MIN, -1, 0, 150, 299, 300, INT_MAX]
     case = testing.topk([300] * len(values) ** 2, 20, device)
