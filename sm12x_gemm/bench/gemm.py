@@ -4,7 +4,7 @@ import random
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -168,6 +168,7 @@ class Experts(Gemm):
     """The contiguous layouts."""
 
     psum: bool
+    zeroes_padding: ClassVar[bool] = True  # as the call does by default
 
     def buffer_rows(self, library: Library) -> int:
         return sum(align(count, self.alignment(library)) for count in self.counts)
@@ -177,7 +178,9 @@ class Experts(Gemm):
         spare = self.buffer_rows(library) - sum(align(count, alignment) for count in counts)
         options: dict[str, Any] = {"psum": self.psum, "spare_rows": spare, "weights": weights}
         with OURS.settings(False, alignment):
-            return testing.contiguous(counts, self.n, self.k, self.device, self.formats, **options)
+            return testing.contiguous(
+                counts, self.n, self.k, self.device, self.formats, zero_padding=self.zeroes_padding, **options
+            )
 
     def draw(self) -> testing.GemmCase:
         return self.lay_out(self.counts, OURS)
@@ -203,6 +206,8 @@ class Contiguous(Experts):
 @dataclass(frozen=True)
 class Routed(Experts):
     """MoE as vLLM 0.35 lays it out. It sends prefix sums for FP8 on Hopper, and otherwise an expert for each row."""
+
+    zeroes_padding: ClassVar[bool] = False  # as under the plugins
 
     tokens: int
     top_k: int
@@ -247,6 +252,8 @@ class Routed(Experts):
     def adapt(self, case: testing.GemmCase, library: Library) -> testing.GemmCase:
         if self.alignment(library) != self.alignment(OURS):
             case = self._routed_otherwise([each is case for each in self.copies].index(True), library)
+        if library != OURS:  # vLLM leaves DeepGEMM its default, and older versions lack the argument
+            case = replace(case, options={k: v for k, v in case.options.items() if k != "ensure_zero_padding"})
         return super().adapt(case, library)
 
 

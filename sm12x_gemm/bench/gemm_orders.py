@@ -51,7 +51,7 @@ class Ordered(_Products):
         if self.groups == 1:
             return testing.ordered(self.form, self.m, self.n, self.k, self.device, BF16)
         return testing.in_order(
-            testing.contiguous([self.m] * self.groups, self.n, self.k, self.device, BF16), self.form
+            testing.contiguous([self.m] * self.groups, self.n, self.k, self.device, BF16, zero_padding=True), self.form
         )
 
 

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from ..base.environment import environment
+from ..ops.gemm.calls import CALLS_THAT_LEAVE_PADDING
 
 FOLDER = str(Path(__file__).absolute().parent / "path")
 # `sm12x-gemm run` sets this when it, and not the user, has set SM12X_GEMM_TAKEOVER.
@@ -18,6 +19,12 @@ def user_asked_for_takeover() -> bool:
 
 def is_imported() -> bool:
     return (getattr(sys.modules.get("deep_gemm"), "__file__", None) or "").startswith(FOLDER)
+
+
+def leave_padding() -> None:
+    """For an engine, which never reads padding rows: deep_gemm's contiguous calls no longer zero them by default."""
+    if is_imported():
+        vars(sys.modules["deep_gemm"]).update(CALLS_THAT_LEAVE_PADDING)
 
 
 def install() -> None:

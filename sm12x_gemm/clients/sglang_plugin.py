@@ -16,7 +16,7 @@ from .. import __version__
 from ..base.environment import environment
 from ..core.runtime import runtime_for
 from ..core.support import is_supported
-from . import sglang_attention, sglang_experts, sglang_linears, sglang_mhc, sglang_warm_up
+from . import alias, sglang_attention, sglang_experts, sglang_linears, sglang_mhc, sglang_warm_up
 from . import sglang_seams as seams
 from .parts import Report, why_unwanted
 
@@ -121,6 +121,7 @@ def _take_over(root: torch.nn.Module, model_config: Any) -> None:
 
 def _build_and_take(build: Callable[..., torch.nn.Module], model_config: Any, *args: Any, **kwargs: Any) -> Any:
     root = build(model_config, *args, **kwargs)
+    alias.leave_padding()
     _take_over(root, model_config)
     return root
 

@@ -87,6 +87,7 @@ def _take_over(platform: Any, envs: Any) -> tuple[int, str]:
 
     vllm_hooks.forget_deep_gemm()
     alias.install()
+    alias.leave_padding()
     vllm_hooks.pass_on_to_workers(envs, REQUANTISE, alias.IMPLIED)
     vllm_hooks.pad_experts_to_128(platform, envs)
     vllm_warm_up.build_ahead(getattr(envs, "VLLM_DEEP_GEMM_WARMUP", "relax") != "skip")

@@ -83,10 +83,10 @@ def m_grouped_fp8_gemm_nt_contiguous(
     compiled_dims: str = "nk",
     disable_ue8m0_cast: bool = False,
     use_psum_layout: bool = False,
-    ensure_zero_padding: bool = False,
+    ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
-    """Each row of a times its expert's weights. Padding rows of d stay as they are, unless they are to be zeroed."""
+    """Each row of a times its expert's weights. Padding rows of d become 0, unless they are to be left."""
     block_a, block_b = _blocks(recipe, recipe_a, recipe_b)
     groups = len(b if isinstance(b, Tensor) else b[0])
     activations = dequantise(a, block_a)
@@ -138,7 +138,7 @@ def m_grouped_bf16_gemm_nt_contiguous(
     grouped_layout: Tensor,
     compiled_dims: str = "nk",
     use_psum_layout: bool = False,
-    ensure_zero_padding: bool = False,
+    ensure_zero_padding: bool = True,
     expected_m_for_psum_layout: int | None = None,
 ) -> None:
     m_grouped_fp8_gemm_nt_contiguous(

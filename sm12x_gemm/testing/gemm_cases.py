@@ -173,7 +173,8 @@ def contiguous(
 ) -> GemmCase:
     """`counts` rows for each expert, padded to the alignment now in force, then `spare_rows` more of padding.
 
-    `weights` is another case's b, to be shared rather than drawn again.
+    `weights` is another case's b, to be shared rather than drawn again. With `zero_padding` the call keeps its
+    default, and otherwise it is told to leave the padding, so that a stray write there shows.
     """
     experts: list[int] = []
     ends = []
@@ -187,7 +188,7 @@ def contiguous(
     b = b if weights is None else weights
     call = "m_grouped_bf16_gemm_nt_contiguous" if formats == BF16 else "m_grouped_fp8_gemm_nt_contiguous"
     after, options = (int32(ends, device), {"use_psum_layout": True}) if psum else (index, {})
-    options |= {"ensure_zero_padding": True} if zero_padding else {}
+    options |= {} if zero_padding else {"ensure_zero_padding": False}
     return GemmCase(call, a, b, Guarded((len(index), n), dtype, device, gap), (after,), formats.recipe | options)
 
 

@@ -66,7 +66,7 @@ def test_contiguous(wrapper, device, launches):
     with wrapper.contiguous_layout_alignment_scope(alignment):
         case = testing.contiguous([3, 0, 9], N, K, device)
         wrapper.grouped_gemm_nt_f8f8bf16_contig(case.a, case.b, case.d, *case.after)
-        case.check(*launches)
+        case.check(launches[-1], padding=False)  # it is zeroed unless the plugin has seen a model built
     assert alignment < 128 == sm12x_gemm.get_mk_alignment_for_contiguous_layout()
 
 

@@ -171,5 +171,6 @@ def test_the_first_calls_to_deep_gemm_load_all_that_serving_needs(engine, kernel
     dense(700)
     case = testing.contiguous([300, 0, 9], 256, 512, simulated, packed)
     wrapper.grouped_gemm_nt_f8f8bf16_contig(case.a, case.b, case.d, *case.after)
+    assert case.d[~case.live_rows()].isnan().all()  # the plugin spares the launch that zeroes padding
     logits_cases.ragged([0], [70], 70, simulated).run()
     assert kernels() == at_start and len(at_start) > 4

@@ -20,8 +20,8 @@ HERE = Path(__file__).parent
 RELEASES = sorted(path.parent for path in HERE.glob("*/interface.json"))
 ERRORS = ("build:CacheMissError", "jit.nvrtc:NvrtcError", "jit.driver:DriverError")
 
-# 808f157 showed True and ignored the argument. False is what a call without it did then, and does now.
-SHOWN_WRONGLY = {"ensure_zero_padding": ("True", "False")}
+# Defaults that have changed on purpose, from and to. The changelog has the upgrade step for each.
+CHANGED_DEFAULTS = {"ensure_zero_padding": ("False", "True")}
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
@@ -47,7 +47,7 @@ def broken_calls(before, now):
     for place, (name, kind, default) in enumerate(before):
         if kinds.get(name) != kind or (kind == "POSITIONAL_OR_KEYWORD" and now[place][0] != name):
             yield f"{name} has moved or gone"
-        elif default not in (None, defaults[name]) and SHOWN_WRONGLY.get(name) != (default, defaults[name]):
+        elif default not in (None, defaults[name]) and CHANGED_DEFAULTS.get(name) != (default, defaults[name]):
             yield f"{name} has another default"
     for name in kinds.keys() - {name for name, _, _ in before}:
         if defaults[name] is None and not kinds[name].startswith("VAR_"):

@@ -120,7 +120,7 @@ def _masked(name: str) -> Masked:
     return named(name, call)
 
 
-def _contiguous(name: str, order: str) -> Contiguous:
+def _contiguous(name: str, order: str, zeroes_padding: bool = True) -> Contiguous:
     variants = _contiguous_variants(order)
 
     def call(
@@ -134,7 +134,7 @@ def _contiguous(name: str, order: str) -> Contiguous:
         compiled_dims: str = "nk",
         disable_ue8m0_cast: bool = False,
         use_psum_layout: bool = False,
-        ensure_zero_padding: bool = False,
+        ensure_zero_padding: bool = zeroes_padding,
         expected_m_for_psum_layout: int | None = None,
         epilogue: None = None,
     ) -> None:
@@ -201,7 +201,7 @@ def _bf16_masked(name: str) -> Bf16Masked:
     return named(name, call)
 
 
-def _bf16_contiguous(name: str, order: str) -> Bf16Contiguous:
+def _bf16_contiguous(name: str, order: str, zeroes_padding: bool = True) -> Bf16Contiguous:
     variants = _contiguous_variants(order)
 
     def call(
@@ -211,7 +211,7 @@ def _bf16_contiguous(name: str, order: str) -> Bf16Contiguous:
         grouped_layout: Tensor,
         compiled_dims: str = "nk",
         use_psum_layout: bool = False,
-        ensure_zero_padding: bool = False,
+        ensure_zero_padding: bool = zeroes_padding,
         expected_m_for_psum_layout: int | None = None,
         epilogue: None = None,
     ) -> None:
@@ -271,3 +271,13 @@ m_grouped_fp8_fp4_gemm_nt_contiguous = _contiguous("m_grouped_fp8_fp4_gemm_nt_co
 m_grouped_fp8_fp4_gemm_nn_contiguous = _contiguous("m_grouped_fp8_fp4_gemm_nn_contiguous", _GROUPED_NN)
 m_grouped_bf16_gemm_nt_contiguous = _bf16_contiguous("m_grouped_bf16_gemm_nt_contiguous", _GROUPED_NT)
 m_grouped_bf16_gemm_nn_contiguous = _bf16_contiguous("m_grouped_bf16_gemm_nn_contiguous", _GROUPED_NN)
+
+# The engines never read padding rows, so their plugins give deep_gemm these calls, which leave them by default.
+CALLS_THAT_LEAVE_PADDING = {
+    name: make(name, _GROUPED_NT, zeroes_padding=False)
+    for name, make in (
+        ("m_grouped_fp8_gemm_nt_contiguous", _contiguous),
+        ("m_grouped_fp8_fp4_gemm_nt_contiguous", _contiguous),
+        ("m_grouped_bf16_gemm_nt_contiguous", _bf16_contiguous),
+    )
+}

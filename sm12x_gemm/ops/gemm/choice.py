@@ -5,7 +5,9 @@ from functools import lru_cache
 
 from ...base.gpus import Gpu
 from ...core import planner
+from ...core.plan import Plan
 from .costs import cost
+from .padding import PaddingPlan
 from .plan import GemmPlan, expected_work, is_contiguous
 from .problem import GemmProblem
 from .stream import stream_candidates
@@ -98,10 +100,12 @@ def _default_plan(problem: GemmProblem, gpu: Gpu) -> GemmPlan:
 
 
 @planner.all_plans.register
-def _all_plans(problem: GemmProblem, gpu: Gpu) -> tuple[GemmPlan, ...]:
+def _all_plans(problem: GemmProblem, gpu: Gpu) -> tuple[Plan, ...]:
+    """A contiguous layout's padding is zeroed by default, so that kernel counts too, whatever a manifest lists."""
     gpu = planner.figures_for(problem, gpu)
     kinds = [True] if only_streams(problem) else [True, False] if can_stream(problem) else [False]
-    return tuple(plan for stream in kinds for plan in plans_for_shape(problem.for_any_m(), gpu, stream))
+    plans = [plan for stream in kinds for plan in plans_for_shape(problem.for_any_m(), gpu, stream)]
+    return (*plans, PaddingPlan()) if is_contiguous(problem) else tuple(plans)
 
 
 @planner.possible.register

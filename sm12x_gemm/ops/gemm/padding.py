@@ -1,4 +1,4 @@
-"""The launch that zeroes the padding rows of a contiguous layout, for callers who ask."""
+"""The launch that zeroes the padding rows of a contiguous layout."""
 
 from dataclasses import dataclass
 from typing import ClassVar

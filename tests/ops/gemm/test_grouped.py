@@ -1,11 +1,18 @@
 """The masked and contiguous grouped GEMMs, and the einsum."""
 
+import re
+
 import pytest
 import torch
 from calls import INT_MAX, INT_MIN, ROWS, K, N, far, fill, formats, int32, on_gpu, padded, unguarded, with_part
 
 import sm12x_gemm
-from sm12x_gemm import testing
+from sm12x_gemm import reference, testing
+from sm12x_gemm.base.encoding import FP8
+from sm12x_gemm.base.gpus import GPUS
+from sm12x_gemm.core import planner
+from sm12x_gemm.ops.gemm.calls import CALLS_THAT_LEAVE_PADDING
+from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.testing import FORMATS, same_bits
 from sm12x_gemm.testing.checker import is_poison
 from sm12x_gemm.testing.inputs import poison
@@ -185,7 +192,7 @@ def test_contiguous_names(device):
     case = testing.contiguous(COUNTS, N, K, device)
     case.run()
     d = poison(torch.empty_like(case.d))
-    assert sm12x_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(case.a, case.b, d, *case.after) is None
+    assert sm12x_gemm.m_grouped_fp8_fp4_gemm_nt_contiguous(case.a, case.b, d, *case.after, **case.options) is None
     assert same_bits(d, case.d)
 
 
@@ -209,7 +216,7 @@ def test_einsum_accumulates(device, verify):
 
 @pytest.mark.parametrize("psum", [False, True])
 @pytest.mark.parametrize(("name", "gap"), [("float32", 0), on_gpu("bf16", 0), ("float32", 3)])
-def test_padding_is_zeroed_only_on_request(device, psum, name, gap):
+def test_padding_is_zeroed_unless_the_caller_declines(device, psum, name, gap):
     options = {"psum": psum, "spare_rows": 130, "gap": gap}
     for zero_padding in (False, True):
         case = testing.contiguous([3, 0, 128, 1], N, K, device, FORMATS[name], zero_padding=zero_padding, **options)
@@ -217,3 +224,27 @@ def test_padding_is_zeroed_only_on_request(device, psum, name, gap):
         case.check()
         padding = case.d[~case.live_rows()]
         assert len(padding) == 125 + 127 + 130 and ((padding == 0) if zero_padding else padding.isnan()).all()
+
+
+@pytest.mark.parametrize("name", [name for name in sm12x_gemm.__all__ if re.match("m_grouped.*contiguous", name)])
+def test_every_contiguous_call_zeroes_padding_by_default_but_not_under_the_plugins(device, name):
+    def results(call, **options):
+        d = torch.full((128, 128), torch.nan, dtype=torch.bfloat16, device=device)
+        call(a, b, d, int32([3], device), use_psum_layout=True, **options)
+        assert (d[:3] == 128).all()
+        return d[3:]
+
+    a, b = (torch.ones(shape, dtype=torch.bfloat16, device=device) for shape in ((128, 128), (1, 128, 128)))
+    if "bf16" not in name:
+        a, b = (a.to(FP8), a[:, :1].float()), (b.to(FP8), b[:, :1, :1].float())
+    for library in (sm12x_gemm, reference):
+        assert not results(getattr(library, name)).any()
+    if "_nt_" in name:  # the engines call no other
+        assert results(CALLS_THAT_LEAVE_PADDING[name]).isnan().all()
+        assert not results(CALLS_THAT_LEAVE_PADDING[name], ensure_zero_padding=True).any()
+
+
+@pytest.mark.parametrize("grouping", ["indexed", "psum"])
+def test_prewarming_a_contiguous_gemm_builds_the_zeroing_that_an_older_manifest_lacks(grouping):
+    problem = GemmProblem(1, N, K, grouping=grouping, groups=4)
+    assert "zero_padding" in [plan.kernel for plan in planner.all_plans(problem, GPUS["gb10"])]
