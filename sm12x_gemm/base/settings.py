@@ -12,7 +12,7 @@ MAX_ALIGNMENT = 1024
 @dataclass(slots=True)
 class State:
     num_sms: int = 0
-    pdl: bool = False
+    pdl: bool | None = None  # None until a program or a plugin has chosen
     compile_only: bool = False
     alignment: int = 128
     tc_util: int = 100
@@ -36,12 +36,17 @@ def set_num_sms(new_num_sms: int) -> None:
 def get_pdl() -> bool:
     """Whether kernels may start while the one before them ends. SM12X_GEMM_PDL wins over set_pdl."""
     forced = environment().pdl
-    return state.pdl if forced is None else forced
+    return bool(state.pdl) if forced is None else forced
 
 
 def set_pdl(enabled: bool) -> None:
     """Lets each kernel start while the one before it ends. It still waits for that one before it touches a tensor."""
     state.pdl = bool(enabled)
+
+
+def prefer_pdl() -> None:
+    """Turns PDL on for an engine's plugin, unless the program has turned it off."""
+    state.pdl = state.pdl is not False
 
 
 def get_compile_mode() -> int:

@@ -1,1 +1,1 @@
-"""How programs that were written for DeepGEMM come to use this library."""
+"""How engines, and programs that were written for DeepGEMM, come to use this library."""

@@ -1,106 +1,151 @@
-"""What every engine's plugin shares: which parts of a model it may take, their kernels, and the start-up line."""
+"""`Part`, and the driver that offers a model's layers to the parts in the same way in every engine."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import replace
-from functools import partial
-from typing import Any
+import logging
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
-from ..base.environment import PARTS, environment
-from ..base.gpus import Gpu
-from ..core import runtime as runtimes
-from ..core import survey, warm_up
+from ..base import settings
+from ..base.environment import environment
 from ..core.build import CacheMissError
-from ..core.problem import Problem
-from ..ops.logits.problem import LogitsProblem
+from . import seams
+from .kernels import NOT_CACHED
+from .missing import Expected, Watch
+from .report import Flag, Report
+from .seams import ChangedSeamError, Seam
 
-NOT_CACHED = "its kernels are not in the cache, and SM12X_GEMM_NO_COMPILE is set"
-# With 64 and 128 heads the attention kernel lost to FlashMLA on an H100.
-MOST_HEADS_BY_CHOICE = 32
+# Rounding to bfloat16 leaves about 0.003. A weight that is read in another order or scale leaves 0.2 or more.
+TRIAL_TOLERANCE = 0.03
+
+_Result = TypeVar("_Result")
 
 
-def why_unwanted(part: str, settings: dict[str, object] | None = None) -> str | None:
-    """Why the user wants `part` left to the engine, if so. `settings` has the engine's own, as {"--flag": value}."""
-    if part in environment().disable:
-        return "SM12X_GEMM_DISABLE names it"
-    for name, value in (settings or {}).items():
+@dataclass(frozen=True, slots=True)
+class Trial:
+    """A tiny layer that shows whether a part works on an untested release of its engine.
+
+    Args:
+        seam: What the trial exercises. A failure names it.
+        run: Builds the layer, takes it and runs it. It gives pairs of a result and what that should be.
+        variant: Layers whose seam and variant are equal share one run.
+    """
+
+    seam: Seam
+    run: Callable[[], Iterable[tuple[Tensor, Tensor]]]
+    variant: Hashable = None
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    """One kind of layer that a plugin can take from its engine. Each function gets the plugin's `Model` first.
+
+    Args:
+        name: As SM12X_GEMM_DISABLE and the start-up line spell it.
+        layers: Finds the model's layers of this kind, by their names.
+        why_not: Why a layer must stay with the engine, or None once its kernels are loaded. It changes no layer.
+        take: Moves a layer onto this library.
+        seams: What every layer of the part relies on.
+        tensors: Given a layer's name and the layer, what the checkpoint must hold for it.
+        trial: Asked on an untested release. It raises ChangedSeamError if the layer has an option that is not known.
+    """
+
+    name: str
+    layers: Callable[[Any], Mapping[str, Any]]
+    why_not: Callable[[Any, Any], str | None]
+    take: Callable[[Any, Any], None]
+    seams: tuple[Seam, ...] = ()
+    tensors: Callable[[Any, str, Any], Iterable[Expected]] | None = None
+    trial: Callable[[Any, Any], Trial] | None = None
+
+
+def first(reasons: Mapping[str, object]) -> str | None:
+    """The first reason whose condition holds."""
+    return next((reason for reason, holds in reasons.items() if holds), None)
+
+
+def named_backend(flags: Mapping[str, object]) -> Flag | None:
+    """The first of the engine's flags, given as {"--flag": value}, with which the user has chosen a kernel."""
+    for name, value in flags.items():
         if value is not None and str(value).strip().lower() not in ("", "auto"):
-            return f"{name} is {value}"
+            return Flag(f"{name} is {value}")
     return None
 
 
-def _load(problems_on: Callable[[Gpu], Iterable[Problem]], device: torch.device) -> str | None:
+def _why_trial_fails(trial: Trial) -> str | None:
     try:
-        runtime = runtimes.runtime_for(device)
-        for problem in problems_on(runtime.gpu):
-            if need := problem.unmet_requirement():
-                raise ValueError(f"there is no kernel for {problem.describe()}: {need}")
-            warm_up.load(problem.batch_invariant() if environment().batch_invariant else problem, runtime)
+        for result, expected in trial.run():
+            result, expected = result.double().cpu(), expected.double().cpu()
+            if result.shape != expected.shape:
+                return f"gave shape {tuple(result.shape)} for {tuple(expected.shape)}"
+            if not (error := float((result - expected).norm() / expected.norm())) <= TRIAL_TOLERANCE:
+                return f"had a relative error of {error:.2g}"
     except CacheMissError:
-        return NOT_CACHED
-    except (TypeError, ValueError, NotImplementedError) as refusal:
-        return str(refusal).rstrip(".")
+        return "found no kernel in the cache, and SM12X_GEMM_NO_COMPILE is set"
+    except Exception as error:  # the engine's classes may have changed in any way
+        return f"raised {error!r}"
     return None
 
 
-def load_kernels(call: Callable[[], object]) -> str | None:
-    """Loads the kernels that the library's calls in `call` need at every number of rows, or says why it cannot.
+class Adoption:
+    """What becomes of one model's layers. A draft model gets its own.
 
-    The calls check their arguments and launch nothing. So a layer passes its real weights, and one row of anything.
+    Args:
+        engine: The engine's name, for the start-up line.
+        is_tested: Whether this release of the engine has been tested. If not, a part must pass its trials first.
+        wants_pdl: False if the user has turned programmatic dependent launch off by a setting of the engine's.
     """
-    return _load(partial(survey.problems_of, call), runtimes.current_device())
 
+    def __init__(self, engine: str, is_tested: bool = True, wants_pdl: bool = True) -> None:
+        self.report, self.is_tested, self.wants_pdl = Report(engine), is_tested, wants_pdl
+        self.level = logging.INFO
+        self.watch = Watch()
+        self.taken: list[str] = []  # the names of the layers
+        self._verdicts: dict[Hashable, str | None] = {}
 
-def load_problems(problems: Iterable[Problem], device: torch.device) -> str | None:
-    """As `load_kernels`, for a layer whose tensors do not exist yet."""
-    return _load(lambda gpu: problems, device)
+    def attempt(self, step: Callable[..., _Result], *arguments: Any) -> _Result | str:
+        """Gives a failure as a reason and makes the line a warning, since an engine that differs must still serve."""
+        try:
+            return step(*arguments)
+        except Exception as error:
+            self.level = logging.WARNING
+            return str(error) if isinstance(error, ChangedSeamError) else f"it could not be set up: {error!r}"
 
+    def offer(self, part: Part, model: Any) -> bool:
+        """Takes each of the part's layers that can be taken, and notes why not for the others. True if any was."""
+        if isinstance(layers := self.attempt(part.layers, model), str):
+            self.report.note(part.name, layers)
+            return False
+        if not layers:
+            return False
+        is_disabled = part.name in environment().disable
+        why_none = "SM12X_GEMM_DISABLE names it" if is_disabled else self.attempt(seams.require, *part.seams)
+        earlier = len(self.taken)
+        for name, layer in layers.items():
+            self.report.note(part.name, why_none or self.attempt(self._take, part, model, name, layer), name)
+        return len(self.taken) > earlier
 
-def expert_weights(layer: Any, names: tuple[str, ...]) -> tuple[Any, Any]:
-    """The two weights of `moe`, from the parameters whose `names` follow "w13_" and "w2_".
+    def _take(self, part: Part, model: Any, name: str, layer: Any) -> str | None:
+        if reason := part.why_not(model, layer):
+            if reason == NOT_CACHED:
+                self.level = logging.WARNING
+            return reason
+        if not self.is_tested:
+            self._prove(part, model, layer)
+        expected = list(part.tensors(model, name, layer)) if part.tensors else []
+        part.take(model, layer)
+        self.watch.add(part.name, expected)
+        self.taken.append(name)
+        if self.wants_pdl:
+            settings.prefer_pdl()
+        return None
 
-    Look them up at each call, because a reload may replace them.
-    """
-    w13, w2 = (tuple(getattr(layer, f"{half}_{name}") for name in names) for half in ("w13", "w2"))
-    return (w13, w2) if len(names) > 1 else (w13[0], w2[0])
-
-
-def load_experts(run: Callable[[Tensor, Tensor, Tensor], object], x: Tensor, top_k: int) -> str | None:
-    """As `load_kernels`, for an expert layer that `run(x, ids, weights)` calls."""
-    ids, weights = (x.new_empty((len(x), top_k), dtype=dtype) for dtype in (torch.int32, torch.float32))
-    return load_kernels(lambda: run(x, ids, weights))
-
-
-def prefill_logits(problem: Problem) -> Iterator[Problem]:
-    """What follows paged logits. An engine captures decode steps as it starts, but the first prefill is a user's."""
-    if isinstance(problem, LogitsProblem) and problem.page:
-        yield replace(problem, page=0, next_n=1)
-
-
-class Report:
-    """Which layers of each part run here, and why the others stay with the engine."""
-
-    def __init__(self, engine: str) -> None:
-        self.engine = engine
-        self.outcomes: dict[str, Counter[str | None]] = {part: Counter() for part in PARTS}
-
-    def note(self, part: str, reason: str | None) -> bool:
-        """Counts one layer as ours, or as the engine's if there is a reason. Returns whether it is ours."""
-        self.outcomes[part][reason] += 1
-        return reason is None
-
-    def line(self) -> str:
-        """Such as "runs moe, linear (3 of 4 layers). Left to vLLM: linear (why); topk, mhc (why)". No full stop."""
-        ours: list[str] = []
-        left: dict[str, list[str]] = {}
-        for part, outcomes in self.outcomes.items():
-            if taken := outcomes[None]:
-                ours.append(part if taken == outcomes.total() else f"{part} ({taken} of {outcomes.total()} layers)")
-            for reason in filter(None, outcomes):
-                left.setdefault(reason, []).append(part)
-        text = f"runs {', '.join(ours) or 'no part of this model'}"
-        reasons = "; ".join(f"{', '.join(parts)} ({reason})" for reason, parts in left.items())
-        return f"{text}. Left to {self.engine}: {reasons}" if left else text
+    def _prove(self, part: Part, model: Any, layer: Any) -> None:
+        if part.trial is None:
+            raise ChangedSeamError("it has no trial for an untested release")
+        trial = part.trial(model, layer)
+        if (kind := (trial.seam.target, trial.variant)) not in self._verdicts:
+            self._verdicts[kind] = _why_trial_fails(trial)
+        if failure := self._verdicts[kind]:
+            raise ChangedSeamError(f"a tiny layer of {trial.seam} {failure}")

@@ -19,6 +19,7 @@ from .calls import in_every_scale_type, linear_problems
 from .checkpoint import Checkpoint
 from .layers import Layer, Model, Parallel
 from .layouts import Serving, Work, as_sent
+from .trials import trial_work
 
 MAX_COUNT = 1 << 16
 
@@ -121,6 +122,7 @@ class Inputs:
             yield from as_sent(layer.problem, layer.name, Serving(card, gpu, self.every_layout))
         if self.model:
             yield from (Work(layer.name, layer.problem) for layer in self._own_layers(self.model, gpu))
+            yield from trial_work(self.model, gpu)
         for n, k in self.shapes:
             yield from as_sent(GemmProblem(1, n, k, aligned=n % 8 == 0), "--gemm", Serving(card, gpu, True))
             yield from _through_linear(n, k, gpu)

@@ -14,7 +14,7 @@ from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
 from sm12x_gemm.core import launch, manifest, planner, runtime, stored
 from sm12x_gemm.ops.moe.problem import MoeProblem
-from sm12x_gemm.prewarm import inputs
+from sm12x_gemm.prewarm import inputs, trials
 from sm12x_gemm.weights.schemes import Scheme
 
 GPU = GPUS["rtx-pro-6000"]
@@ -40,7 +40,8 @@ def prewarmed(tmp_path):
             (tmp_path / "config.json").write_text(json.dumps(fields))
             options += ("--model", tmp_path)
         inputs.add_arguments(parser := argparse.ArgumentParser())
-        return {work.problem for work in inputs.Inputs(parser.parse_args(map(str, options))).work(GPU, GPU)}
+        work = inputs.Inputs(parser.parse_args(map(str, options))).work(GPU, GPU)
+        return {each.problem for each in work if each.name != trials.NAME}
 
     return problems
 

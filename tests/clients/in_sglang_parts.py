@@ -1,24 +1,25 @@
 """The plugin's parts in SGLang's own models, which SGLang configures, builds and loads."""
 
 import importlib
+import re
 from types import SimpleNamespace
 
 import pytest
 import torch
 from sglang_host import srt
-from sglang_models import EXPERTS, FP8, HIDDEN, NVFP4, TOP_K, WIDTH, Checkpoint, config
+from sglang_models import EXPERTS, FP8, HIDDEN, NVFP4, TOP_K, WIDTH, Checkpoint, config, whole_v32
 
 from sm12x_gemm import reference
+from sm12x_gemm.core import runtime
 from sm12x_gemm.testing import attention_cases
 
 MLP, ATTENTION = "model.layers.0.mlp", "model.layers.0.self_attn"
+FIRST, JOINED = "fused_qkv_a_proj_with_mqa", ("q_a_proj", "kv_a_proj_with_mqa")
+NVFP4_A16 = {"quant_algo": "W4A16_NVFP4", "group_size": 16}
 W4A16 = {
     "quant_method": "modelopt",
     "quant_algo": "MIXED_PRECISION",
-    "quantized_layers": {
-        f"{MLP}.{part}_proj": {"quant_algo": "W4A16_NVFP4", "group_size": 16}
-        for part in ("gate", "up", "gate_up", "down")
-    },
+    "quantized_layers": {f"{MLP}.{part}_proj": NVFP4_A16 for part in ("gate", "up", "gate_up", "down")},
 }
 
 
@@ -29,7 +30,8 @@ def error(actual, exact):
 
 
 def tokens(rows, columns=HIDDEN, size=1):
-    return (torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)) * size).bfloat16()
+    values = torch.randn(rows, columns, generator=torch.Generator().manual_seed(rows)) * size
+    return values.to(runtime.current_device(), torch.bfloat16)
 
 
 def routes(name, logits):
@@ -43,7 +45,7 @@ def routes(name, logits):
 
 
 def load_experts(engine, name, form, shared, width, seed=0):
-    stored = Checkpoint(seed)
+    stored = Checkpoint(engine.device, seed)
     stored.linear(f"{MLP}.gate", EXPERTS, HIDDEN, "bf16")
     for expert in range(EXPERTS):
         stored.mlp(f"{MLP}.experts.{expert}", form, width)
@@ -96,7 +98,7 @@ def test_a_models_expert_block_gives_the_checkpoints_result(engine, kernels, cas
 
 def test_qwens_block_with_its_gated_shared_expert(engine):
     block = engine.build(config("Qwen3_5Moe")).model.layers[0].mlp
-    name, stored, x = "model.language_model.layers.0.mlp", Checkpoint(), tokens(3)
+    name, stored, x = "model.language_model.layers.0.mlp", Checkpoint(engine.device), tokens(3)
     stored.linear(f"{name}.gate", EXPERTS, HIDDEN, "bf16")
     stored.linear(f"{name}.shared_expert_gate", 1, HIDDEN, "bf16")
     members = [*(f"{name}.experts.{expert}" for expert in range(EXPERTS)), f"{name}.shared_expert"]
@@ -111,13 +113,13 @@ def test_qwens_block_with_its_gated_shared_expert(engine):
 
 def test_fp8_linears_keep_the_checkpoints_scales(engine, kernels, launches):
     model = engine.build(config("Qwen2"), "gb10")
-    attention, at_load, stored = model.model.layers[0].self_attn, kernels(), Checkpoint()
+    attention, at_load, stored = model.model.layers[0].self_attn, kernels(), Checkpoint(engine.device)
     for part in "qkv":
         stored.linear(f"{ATTENTION}.{part}_proj", HIDDEN, HIDDEN, "fp8")
         stored.tensors[f"{ATTENTION}.{part}_proj.bias"] = stored.random.normal((HIDDEN,)).bfloat16()
     engine.load(stored.tensors)
     weight = torch.cat([stored.exact[f"{ATTENTION}.{part}_proj"] for part in "qkv"])
-    bias = torch.cat([stored.tensors[f"{ATTENTION}.{part}_proj.bias"] for part in "qkv"])
+    bias = torch.cat([stored.tensors[f"{ATTENTION}.{part}_proj.bias"] for part in "qkv"]).to(engine.device)
     for rows, count in ((3, 1), (18, 2)):
         launches.clear()
         rounded = reference.linear_input(x := tokens(rows), torch.ones(1), rows > 16)
@@ -130,22 +132,69 @@ def test_nvfp4_linears_give_each_fused_part_its_own_scale(engine, kernels, quant
     mlp, at_load = engine.build(config("Qwen3", quantisation), card).model.layers[0].mlp, kernels()
     address = mlp.gate_up_proj.row_scales.data_ptr()
     for seed in range(2):
-        (stored := Checkpoint(seed)).mlp(MLP, "nvfp4")
+        (stored := Checkpoint(engine.device, seed)).mlp(MLP, "nvfp4")
         engine.load(stored.tensors)
         weight = torch.cat([stored.exact[f"{MLP}.{part}_proj"] for part in ("gate", "up")])
         assert error(mlp.gate_up_proj(x := tokens(3))[0], x.double() @ weight.T) < 0.004
     assert kernels() == at_load and mlp.gate_up_proj.row_scales.data_ptr() == address
 
 
-def test_bf16_linears_take_only_few_rows(engine, launches):
+def test_deepseeks_joined_projections_each_keep_their_global_scale(engine):
+    """SGLang joins the two as it loads them, and would keep the first scale."""
+    quantisation = W4A16 | {"quantized_layers": {f"{ATTENTION}.{name}": NVFP4_A16 for name in (*JOINED, FIRST)}}
+    layer = getattr(engine.build(config("DeepseekV3", quantisation)).model.layers[0].self_attn, FIRST)
+    stored = Checkpoint(engine.device)
+    for name, rows in zip(JOINED, (128, 576), strict=True):
+        stored.linear(f"{ATTENTION}.{name}", rows, HIDDEN, "nvfp4")
+    stored.tensors[f"{ATTENTION}.{JOINED[1]}.weight_scale_2"] *= 4
+    engine.load(stored.tensors)
+    weight = torch.cat([stored.exact[f"{ATTENTION}.{JOINED[0]}"], stored.exact[f"{ATTENTION}.{JOINED[1]}"] * 4])
+    assert error(layer(x := tokens(3))[0], x.double() @ weight.T) < 0.004
+
+
+@pytest.mark.parametrize("form", ["fp8", "bf16"])
+def test_a_whole_checkpoint_loads(engine, form):
     engine.ask_for_takeover()
-    mlp = engine.build(config("Llama", None)).model.layers[0].mlp
-    (stored := Checkpoint()).mlp(MLP, "bf16")
+    layer = engine.build(config("DeepseekV32", FP8 if form == "fp8" else None)).model.layers[0].self_attn.o_proj
+    engine.load_whole((stored := whole_v32(engine.device, form)).tensors)
+    x = tokens(3, 1024)
+    assert "bf16_linear" in engine.line.partition(". ")[0]
+    assert error(layer(x)[0], x.double() @ stored.exact[f"{ATTENTION}.o_proj"].T) < 0.004
+
+
+@pytest.mark.parametrize(
+    ("name", "quantisation", "arguments"),
+    [
+        ("self_attn.o_proj.weight_scale_2", NVFP4, {}),
+        ("self_attn.k_proj.weight_scale_2", NVFP4, {}),
+        ("mlp.experts.2.up_proj.weight_scale_2", NVFP4, {}),
+        ("mlp.experts.3.down_proj.weight_scale", NVFP4, {"rank": 1} | EP),
+        ("self_attn.v_proj.weight_scale_inv", FP8, {}),
+        ("mlp.experts.0.gate_proj.weight", FP8, {}),
+    ],
+)
+def test_a_tensor_that_the_checkpoint_lacks_stops_the_load(engine, name, quantisation, arguments):
+    engine.build(config("Qwen3Moe", quantisation), "h100", **arguments)
+    stored, form = Checkpoint(engine.device), "fp8" if quantisation is FP8 else "nvfp4"
+    stored.linear(f"{MLP}.gate", EXPERTS, HIDDEN, "bf16")
+    for part in "qkvo":
+        stored.linear(f"{ATTENTION}.{part}_proj", HIDDEN, HIDDEN, form)
+    for expert in range(EXPERTS):
+        stored.mlp(f"{MLP}.experts.{expert}", form)
+    del stored.tensors[f"model.layers.0.{name}"]
+    with pytest.raises(ValueError, match=re.escape(f"the checkpoint lacks model.layers.0.{name}, so")):
+        engine.load_whole(stored.tensors)
+
+
+@pytest.mark.parametrize("name", ["Llama", "Mixtral"])
+def test_bf16_linears_take_only_few_rows_in_any_model(engine, launches, name):
+    engine.ask_for_takeover()
+    layer = engine.build(config(name, None)).model.layers[0].self_attn.o_proj
+    (stored := Checkpoint(engine.device)).linear(f"{ATTENTION}.o_proj", HIDDEN, HIDDEN, "bf16")
     engine.load(stored.tensors)
     for rows, count in ((16, 1), (17, 0)):
         launches.clear()
-        x = tokens(rows, WIDTH)
-        assert error(mlp.down_proj(x)[0], x.double() @ stored.exact[f"{MLP}.down_proj"].T) < 0.004
+        assert error(layer(x := tokens(rows))[0], x.double() @ stored.exact[f"{ATTENTION}.o_proj"].T) < 0.004
         assert len(launches) == count
 
 
@@ -167,6 +216,7 @@ def test_sparse_attention_reads_sglangs_cache(engine, kernels, name, card, cache
     lengths = torch.tensor([64, 5, 0], dtype=torch.int32)
     indices = torch.stack([torch.randperm(128)[:64] for _ in lengths]).int()
     indices[torch.arange(64) >= lengths[:, None]] = -1
+    lengths, indices = lengths.to(engine.device), indices.to(engine.device)
     q = tokens(3 * 8, 576, size=3).view(3, 8, 576)
     scores = torch.einsum("rhd,rkd->rhk", q.double(), named := keys.view(128, 576).double()[indices.long()])
     exact = (scores * layer.scaling).masked_fill(indices[:, None] < 0, -torch.inf).softmax(-1) @ named[..., :512]
@@ -180,12 +230,12 @@ def test_sparse_attention_reads_sglangs_cache(engine, kernels, name, card, cache
     assert kernels() == at_load
 
 
-def test_v4s_attention_agrees_with_sglangs_own(engine, kernels, simulated):
+def test_v4s_attention_agrees_with_sglangs_own(engine, kernels, device):
     engine.ask_for_takeover()
     layer = engine.build(config("DeepseekV4")).model.layers[0].self_attn.attn_mqa
     at_load = kernels()
     case = attention_cases.attention(
-        2, 8, 64, simulated, "v4", lengths=[64, 9], sink=True, extra_width=64, extra_lengths=[3, 64], holes=False
+        2, 8, 64, device, "v4", lengths=[64, 9], sink=True, extra_width=64, extra_lengths=[3, 64], holes=False
     )
     for keys in case.keys:
         keys.cache.masked_fill_(keys.cache == 255, 0)  # SGLang's PyTorch form reads slots that do not count
@@ -198,7 +248,8 @@ def test_topk_agrees_with_sglangs_own(engine, kernels, launches, monkeypatch):
     monkeypatch.setenv("SGLANG_DSA_FUSE_TOPK", "0")
     engine.build(config("DeepseekV32"))
     backends, at_load = srt("layers.attention.dsa.dsa_topk_backend").DSATopKBackend, kernels()
-    scores, (lengths, starts) = torch.randn(3, 300), torch.tensor([[200, 10, 0], [50, 7, 0]], dtype=torch.int32)
+    scores = torch.randn(3, 300, device=engine.device)
+    lengths, starts = torch.tensor([[200, 10, 0], [50, 7, 0]], dtype=torch.int32, device=engine.device)
     ours, theirs = (
         backend.topk_transform(scores, lengths, 64, None, None, row_starts=starts)
         for backend in (backends.SGL_KERNEL, backends.TORCH)

@@ -1,4 +1,4 @@
-"""vLLM 0.35's linear and MoE layers and its warm-up."""
+"""vLLM's linear and MoE layers and its warm-up."""
 
 import pytest
 from vllm_host import HOPPER_ON_GPU, error

@@ -1,60 +1,32 @@
-"""Experts and linear layers of models that vLLM 0.35 builds and loads, and which of them the plugin takes."""
+"""Experts and linear layers of models that vLLM builds and loads, and which of them the plugin takes."""
 
 import json
+import re
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 import vllm_models
 from vllm_checkpoints import LAYER, qwen3
+from vllm_checks import exact_qkv, experts_error, owners, qkv_error, routed, routing
 from vllm_host import CARDS, envs, error
 from vllm_layers import tokens, warm_up
-from vllm_models import QWEN3, configs, load, loaded_plans  # noqa: F401
+from vllm_models import NIGHTLY, QWEN3, configs, load, untested, without_repacking  # noqa: F401
 
 # isort: split
-import vllm
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 
-from sm12x_gemm import cli, reference, testing
+import sm12x_gemm
+from sm12x_gemm import cli, testing
 from sm12x_gemm.base.environment import environment
-from sm12x_gemm.clients import parts, vllm_hooks, vllm_imports, vllm_linear
+from sm12x_gemm.clients.kernels import NOT_CACHED
+from sm12x_gemm.clients.vllm import bf16_linear, imports
 from sm12x_gemm.core import build, runtime
 
 # ruff: noqa: F811
 
 ALL = "runs moe, linear, bf16_linear."
 ON_HOPPER = {"card": "9.0", "variables": {"SM12X_GEMM_TAKEOVER": "1"}}
-
-
-def routed(loaded, x, ids, weights):
-    """The whole MoE block, with this routing in place of vLLM's compiled top-k."""
-    block = loaded.model.model.layers[0].mlp
-    block.experts.router._compute_routing = lambda *args, **kwargs: (weights.to(x.device), ids.to(x.device))
-    with set_forward_context(None, loaded.config, num_tokens=len(x)):
-        return block(x).cpu()
-
-
-def routing(count):
-    """The last token is padding, if there are several."""
-    weights, ids = torch.rand(count, 4, generator=torch.manual_seed(count)).topk(2)
-    ids[max(1, count - 1) :] = -1
-    return ids.int(), weights
-
-
-def exact_experts(exact, x, ids, weights, experts=range(4), columns=slice(None), limit=torch.inf):
-    x, total = x.cpu().double(), 0
-    for expert in experts:
-        gate, up, down = (exact[f"mlp.experts.{expert}.{part}_proj"] for part in ("gate", "up", "down"))
-        hidden = torch.nn.functional.silu((x @ gate.T).clamp(max=limit)) * (x @ up.T).clamp(-limit, limit)
-        total += (weights * (ids == expert)).sum(-1, keepdim=True) * (hidden[:, columns] @ down[:, columns].T)
-    return total
-
-
-def experts_error(loaded, exact, count, **share):
-    x, choice = tokens(count, 256, loaded.device), routing(count)
-    return error(routed(loaded, x, *choice), exact_experts(exact, x, *choice, **share))
 
 
 @pytest.mark.parametrize(
@@ -106,11 +78,6 @@ def test_the_experts_limit_is_kept(load):
     assert experts_error(loaded, exact, 3, limit=0.5) < 5e-3
 
 
-def exact_qkv(exact, x, form):
-    x = reference.linear_input(x.cpu(), torch.ones(1), form == "fp8" and len(x) > 16)
-    return x @ torch.cat([exact[f"self_attn.{part}_proj"] for part in "qkv"]).T
-
-
 @pytest.mark.parametrize(
     ("form", "launched"), [("fp8", {3: 1, 20: 2}), ("nvfp4-a16", {3: 1, 20: 1}), ("bf16", {3: 1, 20: 0})]
 )
@@ -141,16 +108,112 @@ def test_an_nvfp4_output_layer(load):
     assert error(loaded.model.compute_logits(x).cpu(), x.cpu().double() @ exact["lm_head"].T) < 3e-3
 
 
-@pytest.mark.parametrize("form", ["fp8", "nvfp4-a16"])
-def test_reloaded_weights_are_used_where_the_old_ones_were(load, form):
-    loaded, (_, checkpoint, exact) = load(*qwen3(form)[:2]), qwen3(form, seed=1)
+def test_a_dense_mlp(load, launches):
+    """CUTLASS, which vLLM has chosen, would have the SiLU quantise the tokens for the second layer."""
+    fields, checkpoint, exact = qwen3("fp8", architectures=["Qwen3ForCausalLM"], model_type="qwen3")
+    loaded = load(fields, checkpoint, variables={"VLLM_USE_DEEP_GEMM": "0"})
+    x = tokens(3, 256, loaded.device)
+    gate, up, down = (exact[f"mlp.{part}_proj"].T for part in ("gate", "up", "down"))
+    hidden = torch.nn.functional.silu(x.cpu().double() @ gate) * (x.cpu().double() @ up)
+    assert error(loaded.model.model.layers[0].mlp(x).cpu(), hidden @ down) < 8e-3 and len(launches) == 2
+
+
+@pytest.mark.parametrize(("form", "where"), [("nvfp4-a16", {}), ("nvfp4", ON_HOPPER)])
+def test_each_part_of_a_fused_nvfp4_weight_keeps_its_global_scale(load, form, where):
+    fields, checkpoint, exact = qwen3(form)
+    q, k = (checkpoint[f"{LAYER}self_attn.{part}_proj.weight_scale_2"] for part in "qk")
+    assert k > 1.3 * q and qkv_error(load(fields, checkpoint, **where), exact) < 3e-3
+
+
+def test_nvfp4_that_vllm_multiplies_in_fp4_is_left(load):
+    loaded = load(*qwen3("nvfp4")[:2])
+    assert "linear (vLLM multiplies in FP4)" in loaded.line and owners(loaded) == "moe bf16_linear"
+
+
+@pytest.mark.parametrize(("form", "mode"), [("fp8", "direct"), ("nvfp4-a16", "direct"), ("nvfp4-a16", "layerwise")])
+def test_reloaded_weights_are_used_where_the_old_ones_were(load, form, mode):
+    loaded, (_, checkpoint, exact) = load(*qwen3(form)[:2], variables={"VLLM_RELOAD_MODE": mode}), qwen3(form, seed=1)
     addresses = [parameter.data_ptr() for parameter in loaded.model.parameters()]
     assert experts_error(loaded, exact, 3) > 0.5
     reload_weights_from_iterator(loaded.config, loaded.model, iter(checkpoint.items()), True)
-    assert experts_error(loaded, exact, 3) < 5e-3
-    result, _ = loaded.model.model.layers[0].self_attn.qkv_proj(x := tokens(3, 256, loaded.device))
-    assert error(result.cpu(), exact_qkv(exact, x, form)) < 3e-3
+    assert experts_error(loaded, exact, 3) < 5e-3 and qkv_error(loaded, exact) < 3e-3
     assert sorted(parameter.data_ptr() for parameter in loaded.model.parameters()) == sorted(addresses)
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "where"),
+    [
+        ("nvfp4-a16", "self_attn.o_proj.weight_scale_2", {}),
+        ("nvfp4-a16", "self_attn.k_proj.weight_scale_2", {}),
+        ("nvfp4-a16", "self_attn.v_proj.weight_scale", {}),
+        ("nvfp4-a16", "self_attn.q_proj.weight", {}),
+        ("nvfp4", "mlp.experts.2.up_proj.weight_scale_2", {}),
+        ("nvfp4", "mlp.experts.3.down_proj.weight_scale_2", {"ranks": 2, "ep": True}),
+        ("fp8", "mlp.experts.1.gate_proj.weight_scale_inv", {"ranks": 2}),
+        ("fp8", "self_attn.k_proj.weight_scale_inv", {}),
+        ("fp8", "self_attn.v_proj.bias", {}),
+        ("fp8", "mlp.gate.weight", {}),
+        ("mxfp4", "mlp.experts.0.down_proj.weight_scale", {}),
+        ("bf16", "mlp.experts.3.up_proj.weight", {}),
+    ],
+)
+def test_a_tensor_that_the_checkpoint_lacks_stops_the_load(load, form, name, where):
+    fields, checkpoint, _ = qwen3(form, attention_bias=True)
+    del checkpoint[LAYER + name]
+    with pytest.raises(ValueError, match=re.escape(f"the checkpoint lacks {LAYER}{name}, so")):
+        load(fields, checkpoint, **where)
+
+
+def test_another_ranks_expert_may_be_absent(load):
+    fields, checkpoint, exact = qwen3("nvfp4")
+    checkpoint = {name: tensor for name, tensor in checkpoint.items() if ".experts.0." not in name}
+    assert experts_error(load(fields, checkpoint, ranks=2, ep=True), exact, 3, experts=(2, 3)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("variables", "chosen", "is_on"),
+    [
+        ({}, None, True),
+        ({"SM12X_GEMM_PDL": "off"}, None, False),
+        ({}, False, False),
+        ({"SM12X_GEMM_DISABLE": "all"}, None, False),
+    ],
+)
+def test_pdl_is_on_once_a_part_is_taken_unless_the_user_turned_it_off(load, variables, chosen, is_on):
+    if chosen is not None:
+        sm12x_gemm.set_pdl(chosen)
+    # vLLM turns it on itself as it sets DeepGEMM up.
+    load(qwen3("bf16")[0], variables=variables | {"VLLM_USE_DEEP_GEMM": "0"})
+    assert sm12x_gemm.get_pdl() is is_on
+
+
+STRICT, FP4_TOKENS = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}, {"activation": "mxfp8"}
+
+
+@pytest.mark.parametrize(
+    ("form", "options", "ours", "said"),
+    [
+        ("fp8", STRICT, "bf16_linear", "moe, linear (VLLM_STRICT_QUANT_SCHEME is 1"),
+        ("nvfp4", STRICT, "bf16_linear", "moe (VLLM_STRICT_QUANT_SCHEME is 1"),
+        ("nvfp4-a16", STRICT, "moe linear bf16_linear", ALL),
+        ("mxfp4", {"asks": {"moe": FP4_TOKENS}}, "linear bf16_linear", "moe (--quantization-config asks for an"),
+        ("mxfp4", {"asks": {"targets": {"*.experts": FP4_TOKENS}}}, "linear bf16_linear", "moe (--quantization-con"),
+        ("fp8", {"asks": {"linear": {"activation": "fp8_per_token"}}}, "moe bf16_linear", "linear (--quantization-con"),
+        ("mxfp4", {"variables": {"VLLM_HUMMING_INPUT_QUANT_CONFIG": '{"dtype": "int8"}'}}, "bf16_linear", "HUMMING"),
+    ],
+)
+def test_a_format_of_tokens_that_the_user_insists_on_leaves_the_layer(
+    load, without_repacking, form, options, ours, said
+):
+    loaded = load(qwen3(form)[0], **options)
+    assert loaded.line.startswith("INFO") and said in loaded.line and owners(loaded) == ours
+
+
+def test_a_user_may_ask_for_16_bit_tokens(load):
+    fields, checkpoint, exact = qwen3("fp8")
+    loaded = load(fields, checkpoint, asks={"linear": {"activation": None}})
+    result, _ = loaded.model.model.layers[0].self_attn.qkv_proj(x := tokens(20, 256, loaded.device))
+    assert error(result.cpu(), exact_qkv(exact, x, None)) < 3e-3
 
 
 def test_nothing_more_is_built_after_loading(load, loaded_plans, launches):
@@ -164,16 +227,6 @@ def test_nothing_more_is_built_after_loading(load, loaded_plans, launches):
     assert experts_error(loaded, exact, 3) < 5e-3 and loaded_plans == ready
 
 
-def owners(loaded):
-    layer = loaded.model.model.layers[0]
-    ours = {
-        "moe": layer.mlp.experts.routed_experts.quant_method.moe_kernel is None,
-        "linear": isinstance(layer.self_attn.qkv_proj.quant_method.fp8_linear, vllm_linear.Kernel),
-        "bf16_linear": layer.mlp.gate.quant_method._gemm_impl is vllm_linear.bf16_gemm,
-    }
-    return " ".join(part for part, is_ours in ours.items() if is_ours)
-
-
 def kernels(**named):
     return {"kernel_config": configs.KernelConfig(**named)}
 
@@ -183,11 +236,25 @@ def kernels(**named):
     [
         ({}, "moe linear bf16_linear", ALL),
         ({"variables": {"SM12X_GEMM_DISABLE": "MoE, bf16-linear"}}, "linear", "moe, bf16_linear (SM12X_GEMM_DISABLE"),
-        (kernels(moe_backend="triton"), "linear bf16_linear", "moe (--moe-backend is triton)"),
-        (kernels(linear_backend="triton"), "moe", "linear, bf16_linear (--linear-backend is triton)"),
+        (
+            kernels(moe_backend="triton"),
+            "linear bf16_linear",
+            "moe (--moe-backend is triton). Setting --moe-backend costs these layers: experts.",
+        ),
+        (
+            kernels(linear_backend="triton"),
+            "moe",
+            "is triton). Setting --linear-backend costs these layers: qkv_proj, o_proj, gate.",
+        ),
         (kernels(linear_backend_per_quant={"fp8_block_w8a8": "triton"}), "moe bf16_linear", "w8a8 is triton)"),
-        ({"variables": {"VLLM_MOE_USE_DEEP_GEMM": "0"}}, "linear bf16_linear", "moe (VLLM_MOE_USE_DEEP_GEMM is 0)"),
-        ({"variables": {"VLLM_USE_DEEP_GEMM": "0"}}, "", "(VLLM_USE_DEEP_GEMM is 0)"),
+        (kernels(linear_backend_per_quant={"nvfp4_w4a16": "marlin"}), "moe linear bf16_linear", ALL),
+        (
+            {"variables": {"VLLM_MOE_USE_DEEP_GEMM": "0"}},
+            "linear bf16_linear",
+            "_DEEP_GEMM costs these layers: experts",
+        ),
+        ({"variables": {"VLLM_USE_DEEP_GEMM": "0"}}, "moe linear bf16_linear", ALL),
+        ({"variables": {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_DEEP_GEMM_E8M0": "1"}}, "moe linear bf16_linear", ALL),
         ({"variables": {"VLLM_USE_DEEP_GEMM_E8M0": "1"}}, "bf16_linear", "moe, linear (VLLM_USE_DEEP_GEMM_E8M0 is 1)"),
         ({"lora_config": configs.LoRAConfig()}, "", "(LoRA is on)"),
         ({"card": "9.0"}, "", "as this GPU needs SM12X_GEMM_TAKEOVER=1"),
@@ -199,32 +266,93 @@ def test_settings_leave_parts_to_vllm(load, options, ours, said):
     assert owners(loaded) == ours
 
 
-def test_another_release_keeps_its_layers(load, monkeypatch):
-    monkeypatch.setattr(vllm, "__version_tuple__", (0, 37, 0))
+def test_an_old_release_keeps_its_layers(load, monkeypatch):
+    monkeypatch.setattr("vllm.__version__", "0.34.0")
     loaded = load(QWEN3)
-    assert "the parts need vLLM 0.35 or 0.36" in loaded.line and not owners(loaded)
+    assert "the parts need vLLM 0.35 or newer, and this is 0.34.0" in loaded.line and not owners(loaded)
 
 
-def test_an_untested_model_keeps_its_layers(load, monkeypatch):
-    from vllm.model_executor.models.qwen3_moe import Qwen3MoeSparseMoeBlock
+def test_a_tested_release_runs_no_trial(load, launches):
+    assert load(QWEN3).line.endswith(ALL) and not launches
 
-    monkeypatch.setattr(Qwen3MoeSparseMoeBlock, "__module__", "vllm.models.novel.nvidia.model")
+
+@pytest.mark.parametrize(
+    ("form", "where", "share"),
+    [
+        ("fp8", {"ranks": 2}, {"columns": slice(64, None)}),
+        ("nvfp4", ON_HOPPER, {}),
+        ("nvfp4-a16", {"ranks": 2, "ep": True}, {"experts": (2, 3)}),
+        ("mxfp4", {}, {}),
+        ("bf16", {}, {}),
+    ],
+)
+def test_an_untested_release_gets_the_parts_after_their_trials(load, untested, launches, form, where, share):
+    fields, checkpoint, exact = qwen3(form)
+    loaded = load(fields, checkpoint, **where)
+    assert loaded.line.startswith("INFO") and f"vLLM {NIGHTLY} is untested" in loaded.line and "Left" not in loaded.line
+    assert sum("moe" in plan.template for plan in launches) == 2 < len(launches)
+    assert set(loaded.config.compilation_config.static_forward_context.values()) <= set(loaded.model.modules())
+    assert experts_error(loaded, exact, 3, **share) < 5e-3
+
+
+def test_a_trial_disturbs_neither_the_random_numbers_nor_another_rank(load, monkeypatch):
+    fields, checkpoint, _ = qwen3("fp8")
+    monkeypatch.setattr("vllm.__version__", NIGHTLY)
+    monkeypatch.setattr(vllm_models, "all_reduce", lambda x: pytest.fail("a trial used a collective"))
+    before = torch.get_rng_state()
+    assert ALL in load(fields, checkpoint, ranks=2).line and torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_setting_that_a_later_release_adds_costs_the_part_that_it_names(load, untested):
+    @configs.config
+    class Later(configs.KernelConfig):
+        moe_token_format: str = "auto"
+        linear_split: int = 0
+        sampler_threads: int = 1
+
+    loaded = load(QWEN3, kernel_config=Later(moe_token_format="fp4", sampler_threads=2))
+    assert "moe (vllm.config.kernel.KernelConfig has an unknown option: moe_token_format is fp4)" in loaded.line
+    assert loaded.line.startswith("WARNING") and owners(loaded) == "linear bf16_linear"
+
+
+def test_a_tensor_that_a_later_release_adds_costs_its_part(load, untested, monkeypatch):
+    from vllm.model_executor.layers.quantization.fp8 import Fp8LinearMethod
+
+    def create_more(method, layer, *arguments, create=Fp8LinearMethod.create_weights, **options):
+        create(method, layer, *arguments, **options)
+        layer.smoothing = torch.nn.Parameter(torch.ones(1), requires_grad=False)
+
+    monkeypatch.setattr(Fp8LinearMethod, "create_weights", create_more)
     loaded = load(QWEN3)
-    assert "(vllm.models.novel has not been tested)" in loaded.line and not owners(loaded)
+    assert "Fp8LinearMethod has an unknown tensor: smoothing" in loaded.line and owners(loaded) == "moe bf16_linear"
 
 
-def test_a_missing_name_costs_only_its_part(load, monkeypatch):
-    monkeypatch.delattr(vllm_linear, "Fp8Kernel")
+@pytest.mark.parametrize(
+    ("package", "said"),
+    [("vllm.models.novel.nvidia.model", "vllm.models.novel has not been tested"), ("mine", "is not one")],
+)
+def test_of_a_model_that_has_not_been_read_only_the_bf16_layers_are_taken(load, monkeypatch, launches, package, said):
+    monkeypatch.setattr("vllm.model_executor.models.qwen3_moe.Qwen3MoeForCausalLM.__module__", package)
+    fields, checkpoint, exact = qwen3("fp8")
+    loaded = load(fields, checkpoint)
+    assert "runs bf16_linear. Left to vLLM: moe, linear (" in loaded.line and said in loaded.line
+    gate, x = loaded.model.model.layers[0].mlp.gate, tokens(3, 256, loaded.device)
+    assert error(gate(x)[0].cpu(), x.cpu().double() @ exact["mlp.gate"].T) < 3e-3 and len(launches) == 1
+    gate.weight.data = gate.weight.T.contiguous().T  # as such a model's own code may do after loading
+    assert error(gate(x)[0].cpu(), x.cpu().double() @ exact["mlp.gate"].T) < 3e-3
+
+
+def test_parts_of_a_fused_fp8_weight_that_share_a_block_are_left(load):
+    line = load(QWEN3 | {"head_dim": 64, "num_key_value_heads": 1}).line
+    assert "linear (1 of 2 layers)" in line and "two parts of a fused weight share a block of scales" in line
+
+
+def test_a_missing_name_costs_only_its_part_in_a_tested_release_too(load, monkeypatch):
+    monkeypatch.delattr("vllm.model_executor.layers.utils.cuda_unquantized_gemm")
+    monkeypatch.setattr("vllm.model_executor.layers.linear.dispatch_unquantized_gemm", lambda backend: print)
     loaded = load(QWEN3)
-    assert loaded.line.startswith("WARNING") and "linear (it could not be set up: NameError" in loaded.line
-    assert owners(loaded) == "moe bf16_linear"
-
-
-def test_a_member_that_is_gone_is_not_added():
-    selector = SimpleNamespace(forward="vLLM's")
-    with pytest.raises(AttributeError, match="forward_prefill"):
-        vllm_hooks.replace(selector, forward="ours", forward_prefill="ours")
-    assert vars(selector) == {"forward": "vLLM's"}
+    assert loaded.line.startswith("WARNING") and "utils.cuda_unquantized_gemm cannot be found" in loaded.line
+    assert owners(loaded) == "moe linear"
 
 
 def test_compiled_graphs_are_not_shared_between_choices(load):
@@ -240,7 +368,7 @@ def test_the_loader_is_hooked_when_vllm_imports_it(monkeypatch, tmp_path):
     (tmp_path / "comes_later.py").write_text("value = 1")
     monkeypatch.syspath_prepend(tmp_path)
     seen, finders = [], sys.meta_path.copy()
-    vllm_imports.when_imported("comes_later", lambda module: seen.append(module.value))
+    imports.when_imported("comes_later", lambda: seen.append(sys.modules["comes_later"].value))
     assert not seen
     __import__("comes_later")
     assert seen == [1] and sys.meta_path == finders
@@ -267,12 +395,12 @@ def test_the_first_projection_of_bf16_latent_attention_is_taken(load, launches):
     assert error(layer(x)[0], x.double() @ layer.weight.double().T) < 3e-3
     assert len(launches) == 1
     layer._use_min_latency_gemm = True
-    assert vllm_linear.take_bf16(layer) == "the layer has kernels of its own"
+    assert not bf16_linear._calls_its_method(layer)
 
 
 def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     loaded = load(QWEN3, variables={"SM12X_GEMM_NO_COMPILE": "1"})
-    assert loaded.line.startswith("WARNING") and f"moe, linear, bf16_linear ({parts.NOT_CACHED})" in loaded.line
+    assert loaded.line.startswith("WARNING") and f"moe, linear, bf16_linear ({NOT_CACHED})" in loaded.line
     assert not owners(loaded)
 
 
@@ -287,7 +415,9 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
         ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc"),
     ],
 )
-def test_prewarm_builds_all_that_a_model_loads(load, only_from_the_cache, monkeypatch, tmp_path, name, ranks, said):
+def test_prewarm_builds_all_that_a_model_and_its_trials_load(
+    load, untested, only_from_the_cache, launches, monkeypatch, tmp_path, name, ranks, said
+):
     fields = getattr(vllm_models, name, None) or qwen3(name)[0]
     (tmp_path / "prewarm.json").write_text(json.dumps(fields))
     with monkeypatch.context() as patch:
@@ -299,3 +429,4 @@ def test_prewarm_builds_all_that_a_model_loads(load, only_from_the_cache, monkey
     assert environment().no_compile and loaded.line.startswith("INFO"), loaded.line
     ours = loaded.line.partition("runs ")[2].partition(".")[0]
     assert [part.split()[0] for part in ours.split(", ")] == said.split(", ")
+    assert launches and only_from_the_cache.issuperset(launches)

@@ -1,5 +1,6 @@
 """What the plugin decides, seen through vLLM's own loader and gate."""
 
+import logging
 import os
 import subprocess
 import sys
@@ -13,12 +14,12 @@ from vllm_host import VERSION, Platform, envs, fp8_utils, gate, plugins
 
 import sm12x_gemm
 from sm12x_gemm.base.environment import environment
-from sm12x_gemm.clients import vllm_hooks, vllm_model, vllm_plugin
+from sm12x_gemm.clients.vllm import deep_gemm_calls, plugin
+from sm12x_gemm.clients.vllm.model import LOADER
 from sm12x_gemm.core import runtime
 from sm12x_gemm.jit import nvrtc
 
-CARD = "9.0" if VERSION == "0.11.2" else "12.0"
-since_24 = pytest.mark.skipif(VERSION == "0.11.2", reason="came with later versions")
+CARD = "12.0"
 since_35 = pytest.mark.skipif(VERSION < "0.35", reason="came with 0.35")
 QWEN = ("qwen3_5_text", "qwen3_5_moe_text")
 REQUANTISER = fp8_utils.requant_weight_ue8m0_inplace
@@ -33,7 +34,7 @@ def requantises():
 
 
 def compile_key():
-    return envs.compute_hash() if VERSION == "0.11.2" else str(envs.compile_factors())
+    return str(envs.compile_factors())
 
 
 @pytest.fixture
@@ -51,7 +52,6 @@ def install_other(server, tmp_path):
     return install
 
 
-@since_24
 @pytest.mark.parametrize("card", ["12.0", "12.1"])
 def test_takes_over_on_sm12x(server, card):
     server.claim(card)
@@ -64,9 +64,9 @@ def test_takes_over_on_sm12x(server, card):
     assert gate.is_deep_gemm_e8m0_used()  # which keeps small MoE batches here
 
 
-@pytest.mark.skipif(VERSION != "0.11.2", reason="knows SM12x")
 @pytest.mark.parametrize("variables", [{}, {"SM12X_GEMM_TAKEOVER": "1"}])
-def test_old_version_must_be_upgraded_for_sm12x(server, variables):
+def test_old_version_must_be_upgraded_for_sm12x(server, monkeypatch, variables):
+    monkeypatch.setattr(Platform, "support_deep_gemm", lambda self: False)
     line = server.start("12.0", **variables)
     assert line.startswith("WARNING") and "Upgrade vLLM to 0.24" in line
     assert not is_ours() and requantises()
@@ -140,7 +140,7 @@ def test_twice_is_once(server):
 
 
 def test_line_is_printed_before_vllm_sets_up_its_log(server, monkeypatch, capsys):
-    monkeypatch.setattr(vllm_plugin.logging.getLogger("vllm"), "handlers", [])
+    monkeypatch.setattr(logging.getLogger("vllm"), "handlers", [])
     server.lines.append(None)
     assert server.start(CARD) is None
     assert capsys.readouterr().err.count("replaces DeepGEMM") == 1
@@ -150,9 +150,15 @@ def test_compiled_graphs_are_not_shared_between_modes(server):
     os.environ["VLLM_USE_DEEP_GEMM_E8M0"] = "1"
     keys = [compile_key()]
     for requantise in "10":
-        server.start(CARD, **{vllm_plugin.REQUANTISE: requantise})
+        server.start(CARD, **{plugin.REQUANTISE: requantise})
         keys.append(compile_key())
     assert len(set(keys)) == 3
+
+
+def test_a_vllm_with_only_a_hash_of_its_variables_gets_the_mark_too():
+    old = SimpleNamespace(compute_hash=lambda: "theirs")
+    assert deep_gemm_calls.mark_compile_cache(old, "exact") is None
+    assert old.compute_hash() == "theirs sm12x_gemm exact"
 
 
 def test_users_switch_wins(server):
@@ -164,7 +170,7 @@ def test_users_switch_wins(server):
 def test_user_may_ask_for_requantised_weights(server):
     assert "requantised, as VLLM_USE_DEEP_GEMM_E8M0=1 asks" in server.start(CARD, VLLM_USE_DEEP_GEMM_E8M0="1")
     assert is_ours() and requantises()
-    assert VERSION == "0.11.2" or all(map(gate.should_auto_disable_deep_gemm, QWEN))
+    assert all(map(gate.should_auto_disable_deep_gemm, QWEN))
 
 
 def test_user_may_turn_e8m0_off(server):
@@ -182,12 +188,11 @@ def test_vllms_batch_invariance_becomes_ours(server):
     assert environment().batch_invariant
 
 
-@since_24
 def test_ray_workers_get_our_settings(server):
     from vllm.ray.ray_env import get_env_vars_to_copy
 
     server.start(CARD)
-    assert {"SM12X_GEMM_CACHE_DIR", vllm_plugin.REQUANTISE} <= get_env_vars_to_copy()
+    assert {"SM12X_GEMM_CACHE_DIR", plugin.REQUANTISE} <= get_env_vars_to_copy()
 
 
 @since_35
@@ -195,14 +200,13 @@ def test_nvcc_check_renamed(server, monkeypatch):
     monkeypatch.delattr(gate, "_deep_gemm_nvcc_path")
     monkeypatch.setattr(gate, "is_deep_gemm_supported", lambda: False)
     line = server.start(CARD)
-    assert line.startswith("WARNING") and "has no _deep_gemm_nvcc_path" in line
+    assert line.startswith("WARNING") and "there is no vllm.utils.deep_gemm._deep_gemm_nvcc_path" in line
     assert requantises() and not gate.is_deep_gemm_e8m0_used()
 
 
-@since_24
 @pytest.mark.parametrize(
     ("module", "name"),
-    [(fp8_utils, vllm_hooks.REQUANTISER), (gate, vllm_hooks.EXCLUDED), (envs, "compile_factors")],
+    [(fp8_utils, REQUANTISER.__name__), (gate, deep_gemm_calls.EXCLUDED), (envs, "compile_factors")],
     ids=["requantiser", "exclusions", "compile key"],
 )
 def test_other_names_gone(server, monkeypatch, module, name):
@@ -217,9 +221,9 @@ def test_other_names_gone(server, monkeypatch, module, name):
 
 def test_gate_module_gone(server, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, vllm_hooks.GATE, None)
+        patch.setitem(sys.modules, deep_gemm_calls.GATE, None)
         line = server.start(CARD)
-    assert line.startswith("WARNING") and vllm_hooks.GATE in line
+    assert line.startswith("WARNING") and deep_gemm_calls.GATE in line
     assert not is_ours() and requantises()
 
 
@@ -228,7 +232,7 @@ def loader(monkeypatch):
     """In place of vLLM's module, which is slow to import. A test says how `load_model` calls `initialize_model`."""
     module = SimpleNamespace(initialize_model=Mock())
     module.BaseModelLoader = type("BaseModelLoader", (), {"load_model": lambda self, build: build()})
-    monkeypatch.setitem(sys.modules, vllm_model.LOADER, module)
+    monkeypatch.setitem(sys.modules, LOADER, module)
     return module
 
 
@@ -237,11 +241,12 @@ def test_without_parts_the_logits_are_still_loaded_with_the_model(loader, serve,
     monkeypatch.setattr(runtime.Runtime, "load_all", lambda self, wanted: plans.update(wanted))
     plans, fields = set(), SimpleNamespace(index_n_heads=32, index_head_dim=128, index_topk=2048)
     options = {"vllm_config": object(), "model_config": SimpleNamespace(hf_text_config=fields, dtype=torch.float16)}
+    build = loader.initialize_model
     serve(CARD, VLLM_DEEP_GEMM_WARMUP="relax")
     model = loader.BaseModelLoader().load_model(lambda: loader.initialize_model(**options))
-    assert model is loader.initialize_model.return_value
-    loader.initialize_model.assert_called_once_with(**options)
-    reason = "the model's dtype is torch.float16" if VERSION >= "0.35" else f"0.35 or 0.36, and this is {VERSION}"
+    assert model is build.return_value and loader.initialize_model is build
+    build.assert_called_once_with(**options)
+    reason = "the model's dtype is torch.float16" if VERSION >= "0.35" else f"0.35 or newer, and this is {VERSION}"
     assert server.lines[-1].startswith("INFO") and reason in server.lines[-1]
     assert {plan.page for plan in plans if plan.template == "logits/logits.cu"} == {0, 64}
 
@@ -250,14 +255,14 @@ def test_a_loader_that_has_changed_still_loads(loader, server):
     server.start(CARD)
     model = loader.BaseModelLoader().load_model(lambda: loader.initialize_model("by position"))
     assert model is loader.initialize_model.return_value
-    assert server.lines[-1].startswith("WARNING") and "did not see vLLM build it" in server.lines[-1]
+    assert server.lines[-1].startswith("WARNING") and "initialize_model build it" in server.lines[-1]
 
 
 def test_a_loader_without_the_name_is_left_alone(loader, server):
     del loader.initialize_model
     load_model = loader.BaseModelLoader.load_model
     assert "replaces DeepGEMM" in server.start(CARD) and loader.BaseModelLoader.load_model is load_model
-    assert server.lines[0].startswith("WARNING") and "has no initialize_model" in server.lines[0]
+    assert server.lines[0].startswith("WARNING") and "initialize_model cannot be found" in server.lines[0]
 
 
 def test_torch_is_not_asked_to_initialise_cuda(server, monkeypatch):

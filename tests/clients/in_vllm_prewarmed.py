@@ -1,4 +1,4 @@
-"""What `sm12x-gemm prewarm` builds with no GPU is all that vLLM 0.35 then asks for."""
+"""What `sm12x-gemm prewarm` builds with no GPU is all that vLLM then asks for."""
 
 import json
 import os

@@ -1,74 +1,32 @@
-"""Sparse attention, the indexer and mHC in DeepSeek and GLM models that vLLM 0.35 builds, with no FlashInfer."""
+"""Sparse attention, the indexer and mHC in DeepSeek and GLM models that vLLM builds, with no FlashInfer."""
 
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from unittest.mock import MagicMock
 
 import pytest
 import stand_ins
 import torch
 from vllm_host import dequantised, error
-from vllm_models import GLM, V4, V32, configs, load, loaded_plans  # noqa: F401
+from vllm_models import GLM, V4, V32, configs, load, untested  # noqa: F401
 
 # isort: split
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.kernels.mhc.torch import mhc_post_torch, mhc_pre_torch
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 from vllm.models.deepseek_v4.common.ops.cache_utils import quantize_and_insert_k_cache
-from vllm.models.deepseek_v4.nvidia import flashinfer_sparse
 from vllm.models.deepseek_v4.nvidia import model as v4_model
 from vllm.utils import flashinfer
-from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mla import flashmla_sparse
 
-from sm12x_gemm.clients import alias, parts, vllm_attention
+from sm12x_gemm.clients import alias, kernels, seams
+from sm12x_gemm.clients.vllm import attention as our_attention
+from sm12x_gemm.clients.vllm.trials.batch import PAGES, Batch
 from sm12x_gemm.reference.attention import read_keys, softmax_of_row
 
 # ruff: noqa: F811
 
-PAGES = 12
 # Their warm-up imports CuTe DSL.
 V4_WITHOUT_COMPRESSORS = V4 | {"num_hidden_layers": 2, "compress_ratios": [0, 0]}
 V4_ONE_LAYER = V4 | {"num_hidden_layers": 1, "compress_ratios": [4]}
-
-
-class Step:
-    """A batch of requests, each (tokens so far, new tokens), whose pages lie in no order."""
-
-    def __init__(self, loaded, *requests):
-        self.loaded, self.requests, self.device = loaded, requests, loaded.device
-        self.table = torch.randperm(PAGES, generator=torch.manual_seed(1)).view(2, -1)[: len(requests)].int()
-        self.rows = [(at, old + new) for at, (old, count) in enumerate(requests) for new in range(count)]
-        self.positions = torch.tensor([position for _, position in self.rows], device=self.device)
-
-    def slots(self, request, positions, page):
-        positions = torch.as_tensor(positions, dtype=torch.int64)
-        return (self.table[request, positions // page].long() * page + positions % page).to(self.device)
-
-    def metadata(self, name, layer):
-        """What the builder of this layer's backend makes of the batch."""
-        config, (olds, news) = self.loaded.config, zip(*self.requests, strict=True)
-        spec, builder = layer.get_kv_cache_config(config).spec, layer.get_attn_backend().get_builder_cls()
-        starts, lengths = torch.tensor([0, *accumulate(news)]).int(), (torch.tensor(olds) + torch.tensor(news)).int()
-        common = CommonAttentionMetadata(
-            query_start_loc=starts.to(self.device),
-            query_start_loc_cpu=starts,
-            seq_lens=lengths.to(self.device),
-            seq_lens_cpu_upper_bound=lengths,
-            num_reqs=len(news),
-            num_actual_tokens=sum(news),
-            max_query_len=max(news),
-            max_seq_len=int(lengths.max()),
-            block_table_tensor=self.table.to(self.device),
-            slot_mapping=torch.stack([self.slots(*row, spec.block_size) for row in self.rows]),
-            positions=self.positions,
-        )
-        options = {"block_table_width": self.table.shape[1]} if builder.requires_block_table_width else {}
-        return builder(spec, [name], config, self.device, **options).build(0, common), common.slot_mapping
-
-    def context(self, layers):
-        built = {name: self.metadata(name, layer) for name, layer in layers.items()}
-        metadata, slots = ({name: pair[part] for name, pair in built.items()} for part in range(2))
-        return set_forward_context(metadata, self.loaded.config, num_tokens=len(self.rows), slot_mapping=slots)
 
 
 def new_cache(layer, rows, width, device, padding=0):
@@ -132,8 +90,8 @@ def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch
     new_cache(index_cache, 64, 132, loaded.device)
     seen, inner = [], attention._sparse_indexer_and_attn
     attention._sparse_indexer_and_attn = lambda *tensors: seen.append(tensors) or inner(*tensors)
-    for step in (Step(loaded, (0, 3)), Step(loaded, (3, 1), (0, 2))):
-        with step.context({attention.layer_name: attention, index_cache.prefix: index_cache}):
+    for step in (Batch(loaded.config, loaded.device, (0, 3)), Batch(loaded.config, loaded.device, (3, 1), (0, 2))):
+        with step.forward_pass({attention.layer_name: attention, index_cache.prefix: index_cache}):
             attention(step.positions, torch.randn(len(step.rows), 256, device=loaded.device))
         latent, rope, q_latent, q_rope, output = seen[-1][7:12]
         for row, (request, position) in enumerate(step.rows):
@@ -149,7 +107,11 @@ def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch
 
 def test_v4_attends_to_its_window_and_its_compressed_keys(load, loaded_plans, launches, record_property):
     loaded = load(V4 | {"sliding_window": 128}, block_size=256)
-    step, device, generator = Step(loaded, (260, 1), (130, 2)), loaded.device, torch.manual_seed(0)
+    step, device, generator = (
+        Batch(loaded.config, loaded.device, (260, 1), (130, 2)),
+        loaded.device,
+        torch.manual_seed(0),
+    )
     chosen = loaded.model.model.topk_indices_buffer.fill_(-1)
     chosen[:3, :5] = torch.stack([torch.randperm(32, generator=generator)[:5] for _ in range(3)])
 
@@ -167,12 +129,12 @@ def test_v4_attends_to_its_window_and_its_compressed_keys(load, loaded_plans, la
         ratio, window = attention.compress_ratio, attention.swa_cache_layer
         recent, compressed = filled(window, 64), filled(attention, 256 // ratio) if ratio > 1 else None
         q = torch.randn(3, 8, 512, device=device)
-        with step.context({window.prefix: window} | ({attention.prefix: attention} if ratio > 1 else {})):
+        with step.forward_pass({window.prefix: window} | ({attention.prefix: attention} if ratio > 1 else {})):
             attention.forward_mqa(q, None, step.positions, output := torch.empty_like(q))
         for row, (request, position) in enumerate(step.rows):
             keys = read_keys(recent, step.slots(request, range(position - 127, position + 1), 64))
             if ratio > 1:
-                earlier = chosen[row, :5].cpu() if ratio == 4 else range((position + 1) // ratio)
+                earlier = chosen[row, :5].tolist() if ratio == 4 else range((position + 1) // ratio)
                 keys = torch.cat([keys, read_keys(compressed, step.slots(request, earlier, 256 // ratio))])
             relative = error(output[row], attended(q[row], keys, attention.scale, attention.attn_sink))
             assert relative < 4e-3
@@ -203,7 +165,7 @@ def test_v4s_streams_are_mixed_as_vllms_reference_does(load, loaded_plans, launc
 
 def test_mhc_can_be_left_to_vllm(load):
     loaded = load(V4_WITHOUT_COMPRESSORS, variables={"SM12X_GEMM_DISABLE": "mhc"}, jit=True)
-    assert v4_model.mhc_post_tilelang.__module__.startswith("vllm.")
+    assert not hasattr(v4_model.mhc_post_tilelang, "__wrapped__")
     assert [kernel for kernel in loaded.warm_ups._registrations if "mhc" in type(kernel).__module__]
 
 
@@ -246,8 +208,7 @@ def test_the_top_k(load, loaded_plans, launches):
 def test_a_working_flashinfer_is_replaced_only_when_asked(load, monkeypatch, options, said):
     monkeypatch.setattr(flashinfer, "has_flashinfer_sparse_mla_sm120_config", lambda heads, width: True)
     assert said in load(V4_ONE_LAYER, **options).line
-    kernel = flashinfer_sparse.flashinfer_trtllm_batch_decode_sparse_mla_dsv4
-    assert (kernel is vllm_attention._v4_kernel) == (said == ", attention,")
+    assert (our_attention.V4_HOOKS[0].target in seams.live) == (said == ", attention,")
 
 
 @pytest.mark.parametrize("flashinfer_works", [True, False])
@@ -257,9 +218,89 @@ def test_many_heads_are_taken_only_for_want_of_flashinfer(load, monkeypatch, fla
     assert ("a rank has more than 32 heads" if flashinfer_works else ", attention,") in line
 
 
-def test_the_line_tells_why_vllm_has_no_attention(load, server, monkeypatch):
-    monkeypatch.setattr(parts, "load_problems", lambda *_: parts.NOT_CACHED)
+@pytest.mark.parametrize(
+    ("change", "said"),
+    [
+        (lambda patch: patch.setattr(kernels, "load_problems", lambda *_: kernels.NOT_CACHED), kernels.NOT_CACHED),
+        (lambda patch: patch.setenv("SM12X_GEMM_DISABLE", "all"), "attention (SM12X_GEMM_DISABLE names it)"),
+        (lambda patch: patch.setattr("vllm.__version__", "0.34.0"), "the parts need vLLM 0.35 or newer"),
+        (lambda patch: patch.setitem(V32, "dtype", "float16"), "the model's dtype is torch.float16"),
+        (lambda patch: patch.delattr(our_attention.V32.find(), "_run_mqa_kernel"), "._run_mqa_kernel cannot be found"),
+    ],
+    ids=["not cached", "disabled", "old", "float16", "changed"],
+)
+def test_the_line_tells_why_vllm_has_no_attention(load, server, monkeypatch, change, said):
+    change(monkeypatch)
     with pytest.raises(ValueError, match="No valid attention backend"):
         load(V32)
-    assert f"attention ({parts.NOT_CACHED})" in server.lines[-1]
+    assert server.lines[-1].startswith("WARNING") and said in server.lines[-1]
     assert not flashinfer.has_flashinfer_sparse_mla_sm120()
+
+
+def test_a_checkpoint_that_lacks_the_hyper_connections_does_not_load(load):
+    only_bf16 = {"SM12X_GEMM_DISABLE": "moe, linear, bf16_linear"}
+    with pytest.raises(ValueError, match=r"lacks model\.layers\.0\.hc_attn_fn, .* and 3 more"):
+        load(V4_ONE_LAYER, {"norm.weight": torch.ones(256)}, variables=only_bf16)
+
+
+@pytest.mark.parametrize(
+    ("fields", "start", "said"),
+    [
+        (V32, "load", "runs moe, linear, bf16_linear, attention, topk."),
+        (V32, "on_hopper", "runs moe, linear, bf16_linear, attention, topk."),
+        (V4 | {"sliding_window": 128}, "load", "attention, topk, mhc."),
+    ],
+    ids=["v32", "hopper", "v4"],
+)
+def test_every_part_passes_its_trial(request, untested, launches, fields, start, said):
+    loaded = request.getfixturevalue(start)(fields, variables={}, jit=fields is V32)
+    assert loaded.line.startswith("INFO") and "runs moe, linear, bf16_linear" in loaded.line and said in loaded.line
+    assert {"attention", "topk"} <= {plan.template.partition("/")[0] for plan in launches}
+    registered = loaded.config.compilation_config.static_forward_context.values()
+    assert set(registered) <= set(loaded.model.modules())
+
+
+def keys_in_another_order(patch):
+    write = torch.ops._C_cache_ops.concat_and_cache_mla
+    patch.setattr(
+        "vllm._custom_ops.concat_and_cache_mla",
+        lambda latent, *rest, **named: write(latent.flip(1), *rest, *named.values()),
+    )
+
+
+def prefill_indices_from_column_0(patch):
+    select = torch.ops._C.top_k_per_row_prefill
+
+    def from_column_0(logits, starts, ends, out, *sizes):
+        select(logits, starts, ends, out, *sizes)
+        out += starts[:, None] * (out >= 0)
+
+    patch.setattr("vllm._custom_ops.top_k_per_row_prefill", from_column_0)
+
+
+def streams_mixed_the_other_way(patch):
+    patch.setattr(
+        "vllm.model_executor.kernels.mhc.torch.mhc_post_torch",
+        lambda x, residual, post, comb: mhc_post_torch(x, residual, post, comb.mT),
+    )
+
+
+@pytest.mark.parametrize(
+    ("fields", "change", "left"),
+    [
+        (V32, keys_in_another_order, "attention (a tiny layer of vllm.v1.attention.backends.mla.flashinfer_mla_sparse"),
+        (V32, prefill_indices_from_column_0, "topk (a tiny layer of vllm.model_executor.layers.indexer_topk.Sparse"),
+        (V4_ONE_LAYER, streams_mixed_the_other_way, "mhc (a tiny layer of vllm.models.deepseek_v4.nvidia.model.Deep"),
+    ],
+    ids=["attention", "topk", "mhc"],
+)
+def test_a_trial_notices_a_change_of_meaning(load, untested, monkeypatch, fields, change, left):
+    """No name or signature shows these. FlashInfer is there, so that vLLM can build the model without the part."""
+    for probe in our_attention.PROBES:
+        monkeypatch.setattr(str(probe), lambda *sizes: True)
+    change(monkeypatch)
+    others = "moe, linear, bf16_linear"
+    line = load(fields, variables={"SM12X_GEMM_TAKEOVER": "1", "SM12X_GEMM_DISABLE": others}).line
+    assert line.startswith("WARNING") and left in line and line.count("had a relative error") == 1
+    assert line.count("a tiny layer of") == 1
+    assert not [target for target in seams.live if left.split()[0] in target]

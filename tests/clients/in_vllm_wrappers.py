@@ -6,10 +6,8 @@ from vllm_host import HOPPER_ON_GPU, VERSION, as_quantised, checkpoint, dequanti
 
 from sm12x_gemm import reference, testing
 
-OLD = VERSION == "0.11.2"
 CARDS = {"0.24.0": ["12.0", HOPPER_ON_GPU], "0.36.0": ["12.0", "12.1", HOPPER_ON_GPU]}
 pytestmark = pytest.mark.parametrize("card", CARDS[VERSION])
-since_24 = pytest.mark.skipif(OLD, reason="came with later versions")
 N, K = 192, 256
 
 
@@ -45,7 +43,6 @@ def test_what_requantising_costs(serve, card, requantise, activations, documente
     assert relative == pytest.approx(documented, rel=0.15)
 
 
-@since_24
 def test_ue8m0_checkpoint(serve, card):
     device = serve(card)
     weight, scales = checkpoint(N, K, device, ue8m0=True)
@@ -66,14 +63,12 @@ def test_masked(serve, card, launches):
     case.check(*launches)
 
 
-@since_24
 def test_einsum(serve, card, launches):
     case = testing.einsum(3, 2, 128, K, serve(card))
     case.run(gate)
     case.check(*launches)
 
 
-@since_24
 def test_prenorm(serve, card, launches):
     case = testing.prenorm(5, 24, K, serve(card), splits=2)
     case.run(gate)
@@ -83,9 +78,7 @@ def test_prenorm(serve, card, launches):
 def test_ragged_logits(serve, card, launches):
     case = testing.ragged([0, 7, 40], [30, 70, 40], 80, serve(card))
     rest = (case.weights, *case.after)
-    if OLD:
-        case.result = gate.fp8_mqa_logits(case.q[0], (case.kv[0], case.kv[1][:, None]), *rest)
-    elif VERSION == "0.24.0":
+    if VERSION == "0.24.0":
         case.options = {"clean_logits": False}
         case.result = gate.fp8_fp4_mqa_logits(case.q, case.kv, *rest, clean_logits=False)
     else:
@@ -95,12 +88,8 @@ def test_ragged_logits(serve, card, launches):
 
 
 def test_paged_logits(serve, card, launches):
-    case = testing.paged([300, 2, 65], serve(card), next_n=2, width=320, flat_lengths=OLD, library=gate)
-    if OLD:
-        case.options = {"clean_logits": True}
-        case.result = gate.fp8_paged_mqa_logits(case.q[0], case.kv, case.weights, *case.after)
-    else:
-        case.options = {"clean_logits": False} if VERSION == "0.24.0" else {}
-        case.run(gate)
+    case = testing.paged([300, 2, 65], serve(card), next_n=2, width=320, library=gate)
+    case.options = {"clean_logits": False} if VERSION == "0.24.0" else {}
+    case.run(gate)
     assert [plan.kernel for plan in launches] == ["schedule", "logits"]
     case.check(launches[-1])

@@ -1,33 +1,40 @@
-"""Lets SGLang resolve its arguments, build a model and load it, on the CPU simulator. Import this before SGLang."""
+"""Lets SGLang resolve its arguments, build a model and load it, on a GPU or the simulator.
+
+Import this before SGLang.
+"""
 
 import importlib
+import importlib.util
 import json
 import os
+import sys
 from contextlib import ExitStack
 from importlib.metadata import EntryPoint
 from types import SimpleNamespace
 from unittest import mock
 
-import host.device
 import pytest
 import stand_ins
 import torch
-from host.compiler import kernel_for
 from transformers.utils import is_torchvision_available
 
-from sm12x_gemm.clients import alias, sglang_attention, sglang_seams
-from sm12x_gemm.core import build, runtime, warm_up
+from sm12x_gemm.base import settings
+from sm12x_gemm.clients import alias, seams
+from sm12x_gemm.clients.sglang import attention
+from sm12x_gemm.clients.sglang.model import module as srt
+from sm12x_gemm.clients.sglang.model import setting
+from sm12x_gemm.core import runtime, warm_up
 
 os.environ["TORCHDYNAMO_DISABLE"] = "1"  # SGLang compiles its routers
 is_torchvision_available()  # transformers keeps this answer, and so leaves the placeholder alone
 stand_ins.ABSENT += (
-    *("tvm_ffi", "sgl_kernel", "torchvision", "sentencepiece", "compressed_tensors", "gguf", "blake3", "dill"),
+    *(name for name in ("torchvision", "sentencepiece") if not importlib.util.find_spec(name)),
+    *("tvm_ffi", "sgl_kernel", "compressed_tensors", "gguf", "blake3", "dill"),
     *("openai", "fastapi", "uvicorn", "sglang.kernels.jit.utils.compile.paths"),
     *(f"sglang.srt.{name}" for name in ("entrypoints", "function_call", "parser", "utils.auth", "configs.utils")),
     *(f"sglang.srt.{name}" for name in ("multimodal.media_io", "models.registry", "layers.quantization.gguf")),
     "sglang.srt.layers.quantization.compressed_tensors.schemes",
 )
-CPU = torch.device("cpu")
 MODULES = {
     "Deepseek": "deepseek_v2",
     "DeepseekV4": "deepseek_v4",
@@ -39,7 +46,17 @@ MODULES = {
     "Qwen3Moe": "qwen3_moe",
     "Qwen3_5": "qwen3_5",
 }
-srt = sglang_seams.module
+
+
+def _hide_the_gpu_from_sglang():
+    """SGLang's compiled parts are missing, so it must take its PyTorch routes, which also work on a GPU's tensors."""
+    torch.cuda.init()
+    importlib.import_module("triton").runtime.driver.active.get_current_target()  # before any card is claimed
+    torch.cuda.is_available = lambda: not sys._getframe(1).f_globals["__name__"].startswith("sglang")
+
+
+if stand_ins.ON_GPU:
+    _hide_the_gpu_from_sglang()
 srt("layers.quantization.gguf").GGUFConfig.override_quantization_method = lambda *args: None
 
 
@@ -71,16 +88,6 @@ def group(size, rank):
     )
 
 
-class BuiltWhenRun:
-    """The plugin loads kernels for every number of rows, and g++ takes a second for each."""
-
-    def __init__(self, source):
-        self.source = source
-
-    def __getattr__(self, name):
-        return getattr(kernel_for(self.source), name)
-
-
 class Engine:
     def __init__(self, stack, folder, play, caplog, monkeypatch):
         self.stack, self.folder, self.play, self.caplog, self.monkeypatch = stack, folder, play, caplog, monkeypatch
@@ -89,7 +96,7 @@ class Engine:
         self.stack.enter_context(mock.patch.multiple(owner, create=True, **values))
 
     def claim(self, card):
-        self.play(card)
+        self.device = self.play(card)
         major, minor = capability = {"h100": (9, 0), "rtx-pro-6000": (12, 0), "gb10": (12, 1)}[card]
         facts = {"is_sm90": major == 9, "is_sm120": major == 12, "is_blackwell": major == 12, "is_cuda": True}
         facts |= {"device_sm": 10 * major + minor, "device_capability": capability, "has_flashinfer": True}
@@ -101,7 +108,7 @@ class Engine:
         self.patch(srt("layers.quantization.modelopt_quant"), _worker_device_capability=lambda: capability)
         self.patch(srt("layers.quantization.modelopt_quant"), get_cuda_version=lambda: (13, 0))
         self.patch(srt("layers.quantization.mxfp4_flashinfer_cutlass_moe"), is_flashinfer_available=lambda: True)
-        self.patch(srt("layers.moe.token_dispatcher.standard"), get_device=lambda: CPU)
+        self.patch(srt("layers.moe.token_dispatcher.standard"), get_device=lambda: self.device)
         self.patch(srt("layers.rotary_embedding.base"), _is_cuda=True)
 
     def build(self, config, card="rtx-pro-6000", rank=0, **arguments):
@@ -110,7 +117,8 @@ class Engine:
         self.stack.enter_context(mock.patch.dict(os.environ))
         self.stack.callback(srt("runtime_context").reset_context)
         self.stack.callback(warm_up.predictors.clear)
-        self.stack.callback(sglang_seams.live.intersection_update, set(sglang_seams.live))
+        earlier = set(seams.live)
+        self.stack.callback(lambda: seams.unhook(*seams.live.keys() - earlier))
         self.claim(card)
         (self.folder / "config.json").write_text(json.dumps(config))
         context, loader = srt("runtime_context"), srt("model_loader.loader")
@@ -134,15 +142,22 @@ class Engine:
         shared = loader.resolve_model_shared_experts(self.config, load_config)
         self.stack.enter_context(context.get_model().override(shared_experts=shared))
         self.caplog.clear()
-        with srt("model_loader.utils").set_default_torch_dtype(self.config.dtype):
+        with srt("model_loader.utils").set_default_torch_dtype(self.config.dtype), self.device:
             quantisation = loader._get_quantization_config(self.config, load_config)
             self.model = loader._initialize_model(self.config, load_config, quantisation)
         (record,) = [each for each in self.caplog.records if each.name == "sm12x_gemm"]
         self.line, self.warned = record.getMessage(), record.levelname == "WARNING"
         return self.model
 
+    def load_whole(self, tensors):
+        loader = srt("model_loader.loader").DefaultModelLoader
+        loader.load_weights_and_postprocess(self.model, tensors.items(), self.device)
+
     def load(self, tensors):
-        srt("model_loader.loader").DefaultModelLoader.load_weights_and_postprocess(self.model, tensors.items(), CPU)
+        """For a checkpoint of only some layers. The others are zeroed, so the plugin finds nothing missing."""
+        for parameter in self.model.parameters():
+            parameter.view(-1).view(torch.uint8).zero_()
+        self.load_whole(tensors)
 
     def ask_for_takeover(self):
         """The tests run under `sm12x-gemm run`, which has set the switch."""
@@ -164,13 +179,13 @@ class Engine:
 
     def sparse_backend(self, keys):
         """SGLang's backend for the model, on a pool that holds these keys in the layout that SGLang now chooses."""
-        dtype = torch.float8_e4m3fn if sglang_seams.setting("kv_cache_dtype") == "fp8_e4m3" else torch.bfloat16
+        dtype = torch.float8_e4m3fn if setting("kv_cache_dtype") == "fp8_e4m3" else torch.bfloat16
         width = srt("mem_cache.kv_cache_configurator").calculate_mla_kv_cache_dim(
             model_config=self.config, kv_cache_dtype=dtype
         )
         backends = srt("layers.attention.dsa_backend")
         pool = (keys if dtype == torch.bfloat16 else backends.quantize_k_cache(keys)).view(-1, 1, width)
-        runner = mock.MagicMock(device=CPU, page_size=64, model_config=self.config, kv_cache_dtype=dtype)
+        runner = mock.MagicMock(device=self.device, page_size=64, model_config=self.config, kv_cache_dtype=dtype)
         runner.configure_mock(is_draft_worker=False, hisparse_coordinator=None, runner_ids=None, max_running_requests=4)
         runner.token_to_kv_pool = SimpleNamespace(
             dsa_kv_cache_store_fp8=dtype != torch.bfloat16, kv_scale_ue8m0=False, kv_cache_dim=width, dtype=dtype
@@ -197,8 +212,8 @@ class Engine:
         backend.softmax_scale, backend.forward_metadata.core_attn_metadata = case.scale, metadata
         backend._use_sparse_prefill.return_value = False
         if not hooked:
-            self.patch(sglang_seams, live=set())
-            self.patch(importlib.import_module(sglang_attention.SM120), _sm120_default_backend="torch")
+            self.patch(seams, live={})
+            self.patch(importlib.import_module(attention.SM120), _sm120_default_backend="torch")
         forward = backends.DeepseekV4AttnBackend._forward_attention
         return forward(backend, case.q[:, 0], None, None, layer, mock.Mock(), 128, False, case.sink)
 
@@ -210,15 +225,14 @@ def plugin():
 
 
 @pytest.fixture
-def engine(plugin, simulated, play, tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(host.device, "kernel_for", BuiltWhenRun)
-    monkeypatch.setattr(build, "build_all", list)  # the simulator has no use for machine code
+def engine(plugin, loaded_plans, play, tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(settings.state, "pdl", None)
     caplog.set_level("INFO", "sm12x_gemm")
     with ExitStack() as stack, torch.no_grad():
         yield Engine(stack, tmp_path, play, caplog, monkeypatch)
 
 
 @pytest.fixture
-def kernels():
+def kernels(loaded_plans):
     """Gives the kernels that are loaded so far."""
-    return lambda: set(runtime.runtimes[CPU].functions)
+    return lambda: loaded_plans | set(runtime.runtime_for(runtime.current_device()).functions)

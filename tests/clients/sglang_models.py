@@ -69,14 +69,14 @@ def config(name, quantisation=FP8, **changes):
 
 
 class Checkpoint:
-    """Random tensors by name, and in `exact` the float64 weight that each layer's tensors stand for."""
+    """Random tensors by name, and in `exact`, on `device`, the float64 weight that each layer's tensors stand for."""
 
-    def __init__(self, seed=0):
-        self.random, self.tensors, self.exact = Random("cpu", seed), {}, {}
+    def __init__(self, device, seed=0):
+        self.device, self.random, self.tensors, self.exact = device, Random("cpu", seed), {}, {}
 
     def linear(self, name, n, k, form):
         parts = draw_weight(self.random, (n, k), WEIGHT_FORMATS[form])
-        self.exact[name] = reference.dequantise_weight(*parts)
+        self.exact[name] = reference.dequantise_weight(*parts).to(self.device)
         if form == "mxfp4":
             parts = parts[0].view(torch.int8), parts[1].view(torch.float8_e8m0fnu)
         names = ("weight", "weight_scale", "weight_scale_2") if form == "nvfp4" else ("weight", "weight_scale_inv")
@@ -98,3 +98,17 @@ class Checkpoint:
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
         return layer(torch.nn.functional.silu(gate) * up, self.exact[f"{name}.down_proj"][:, columns]).double()
+
+
+def whole_v32(device, form):
+    """Every linear layer and expert of the V3.2 model."""
+    stored, layer = Checkpoint(device), "model.layers.0"
+    shapes = {"q_b_proj": (8 * 192, 128), "kv_b_proj": (8 * 256, 512), "o_proj": (HIDDEN, 8 * 128)}
+    shapes |= {"q_a_proj": (128, HIDDEN), "kv_a_proj_with_mqa": (576, HIDDEN)}
+    shapes |= {"indexer.wq_b": (8 * 128, 128), "indexer.wk": (128, HIDDEN)}
+    for name, shape in shapes.items():
+        stored.linear(f"{layer}.self_attn.{name}", *shape, form)
+    stored.linear(f"{layer}.self_attn.indexer.weights_proj", 8, HIDDEN, "bf16")
+    for name in (*(f"experts.{expert}" for expert in range(EXPERTS)), "shared_experts"):
+        stored.mlp(f"{layer}.mlp.{name}", form)
+    return stored

@@ -11,7 +11,11 @@ from pathlib import Path
 from types import ModuleType
 from unittest.mock import MagicMock
 
+import pytest
 import torch
+
+from sm12x_gemm.base.settings import state
+from sm12x_gemm.core import runtime
 
 ROOT = Path(__file__).absolute().parents[2]
 CLIENT = Path(os.environ["TEST_CLIENT"])
@@ -58,6 +62,15 @@ sys.path += [str(CLIENT), str(CLIENT.parent / "dependencies")]
 if not ON_GPU:
     # With no GPU named, vLLM keeps Triton, whose interpreter then runs its kernels.
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+@pytest.fixture
+def loaded_plans(monkeypatch):
+    """The plans that were loaded ahead. To save time, each is really built only if it is launched."""
+    plans, function = set(), runtime.Runtime.function
+    monkeypatch.setattr(runtime.Runtime, "load_all", lambda self, wanted: plans.update(wanted))
+    monkeypatch.setattr(runtime.Runtime, "function", lambda self, plan: state.compile_only or function(self, plan))
+    return plans
 
 
 def pytest_terminal_summary(terminalreporter):

@@ -17,8 +17,8 @@ QUANTISATIONS = {
 }
 
 
-def _encoded(weight, form, shared_scale):
-    """The tensors by their names' ends, and their values. Parts that vLLM fuses need a `shared_scale` in NVFP4."""
+def _encoded(weight, form):
+    """The tensors by their names' ends, and their values."""
     if form == "bf16":
         return {"weight": weight.bfloat16()}, weight.bfloat16().double()
     if form == "fp8":
@@ -29,7 +29,6 @@ def _encoded(weight, form, shared_scale):
         values, scales = values.view(torch.uint8), scales.to(torch.float8_e8m0fnu).view(torch.uint8)
         return {"weight": values, "weight_scale": scales}, dequantised(values, scales, (1, 32))
     values, scales, whole = reference.cast_to_nvfp4(weight)
-    whole = torch.tensor(1e-4) if shared_scale else whole
     tensors = {"weight": values, "weight_scale": scales, "weight_scale_2": whole}
     tensors |= {"input_scale": torch.tensor(0.01)} if form == "nvfp4" else {}
     return tensors, dequantised(values, scales, (1, 16)) * whole
@@ -41,12 +40,14 @@ def qwen3(form, seed=0, **changes):
     hidden, width, generator = fields["hidden_size"], fields["moe_intermediate_size"], torch.manual_seed(seed)
     dense = "fp8" if form == "mxfp4" else form
     modules = {f"{LAYER}self_attn.{part}_proj": (hidden, hidden, dense) for part in "qkvo"}
-    modules[f"{LAYER}mlp.gate"] = fields["num_experts"], hidden, "bf16"
     modules["model.embed_tokens"] = fields["vocab_size"], hidden, "bf16"
     modules["lm_head"] = fields["vocab_size"], hidden, form if form.startswith("nvfp4") else "bf16"
-    for expert in range(fields["num_experts"]):
+    is_dense = fields["model_type"] == "qwen3"
+    for mlp in ["mlp"] if is_dense else [f"mlp.experts.{expert}" for expert in range(fields["num_experts"])]:
         for part, shape in (("gate", (width, hidden)), ("up", (width, hidden)), ("down", (hidden, width))):
-            modules[f"{LAYER}mlp.experts.{expert}.{part}_proj"] = *shape, form
+            modules[f"{LAYER}{mlp}.{part}_proj"] = *shape, form
+    if not is_dense:
+        modules[f"{LAYER}mlp.gate"] = fields["num_experts"], hidden, "bf16"
 
     norms = {"input_layernorm": hidden, "post_attention_layernorm": hidden, "self_attn.q_norm": 128}
     checkpoint = {
@@ -54,10 +55,10 @@ def qwen3(form, seed=0, **changes):
     }
     checkpoint["model.norm.weight"], exact = torch.ones(hidden), {}
     for name, (n, k, kind) in modules.items():
-        # A scale that is taken from another block or from the other half then shows.
+        # A scale that is taken from another block, or from another part of a fused weight, then shows.
         sizes = 0.5 + torch.rand(-(-n // 128), -(-k // 128), generator=generator)
         weight = torch.randn(n, k, generator=generator) * torch.kron(sizes, torch.ones(128, 128))[:n, :k] / k**0.5
-        tensors, exact[name.removeprefix(LAYER)] = _encoded(weight, kind, "self_attn" in name)
+        tensors, exact[name.removeprefix(LAYER)] = _encoded(weight * (2 if "k_proj" in name else 1), kind)
         checkpoint |= {f"{name}.{end}": tensor for end, tensor in tensors.items()}
         if fields.get("attention_bias") and "self_attn" in name and "o_proj" not in name:
             checkpoint[f"{name}.bias"] = torch.randn(n, generator=generator).bfloat16()

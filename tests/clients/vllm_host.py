@@ -13,7 +13,8 @@ import torch
 from sm12x_gemm import reference
 from sm12x_gemm.base import settings
 from sm12x_gemm.base.environment import environment
-from sm12x_gemm.clients import alias, vllm_hooks, vllm_model, vllm_plugin
+from sm12x_gemm.clients import alias, seams
+from sm12x_gemm.clients.vllm import deep_gemm_calls, plugin
 from sm12x_gemm.core import runtime, warm_up
 
 VERSION = stand_ins.CLIENT.name.removeprefix("vllm-")
@@ -21,20 +22,21 @@ VERSION = stand_ins.CLIENT.name.removeprefix("vllm-")
 CARDS = {"12.0": "rtx-pro-6000", "12.1": "gb10", "9.0": "h100" if stand_ins.ON_GPU else "b200"}
 HOPPER_ON_GPU = pytest.param("9.0", marks=pytest.mark.gpu)
 
-_ops = torch.library.Library("_C", "FRAGMENT")
+_libraries = {name: torch.library.Library(name, "FRAGMENT") for name in ("_C", "_moe_C", "_C_cache_ops")}
 
 
-def _operation(schema):
+def _operation(schema, library="_C"):
     def register(function):
-        _ops.define(schema)
-        _ops.impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+        _libraries[library].define(schema)
+        _libraries[library].impl(schema.partition("(")[0], function, "CompositeExplicitAutograd")
+        return function
 
     return register
 
 
 for _kind in ("scaled_mm_supports_fp8", "scaled_mm_supports_block_fp8", "group_gemm_supported"):
     _operation(f"cutlass_{_kind}(int capability) -> bool")(lambda capability: True)
-_operation("cutlass_scaled_mm_supports_fp4(int capability) -> bool")(lambda capability: False)
+_operation("cutlass_scaled_mm_supports_fp4(int capability) -> bool")(lambda capability: capability >= 100)
 
 
 def _quantise_into(x, values, scales, *recipe):
@@ -66,6 +68,39 @@ def _clamped_swiglu(out, x, limit, alpha=1.0, beta=0.0):
 
 
 _operation("silu_and_mul(Tensor(a!) out, Tensor x) -> ()")(lambda out, x: _clamped_swiglu(out, x, torch.inf))
+
+
+@_operation(
+    "topk_softmax(Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources, Tensor logits, bool renormalize, "
+    "Tensor? bias, Tensor? is_padding) -> ()",
+    "_moe_C",
+)
+def _topk_softmax(weights, ids, sources, logits, renormalize, bias, is_padding):
+    best = logits.float().softmax(-1).topk(ids.shape[1])
+    weights.copy_(best.values / best.values.sum(-1, keepdim=True) if renormalize else best.values)
+    ids.copy_(best.indices)
+
+
+@_operation(
+    "top_k_per_row_prefill(Tensor logits, Tensor starts, Tensor ends, Tensor(a!) out, int rows, int row_stride, "
+    "int stride, int k) -> ()"
+)
+def _top_k_per_row(logits, starts, ends, out, rows, row_stride, stride, k):
+    out.fill_(-1)
+    for row, (start, end) in enumerate(zip(starts.tolist(), ends.tolist(), strict=True)):
+        out[row, : min(k, end - start)] = logits[row, start:end].topk(min(k, end - start)).indices
+
+
+@_operation(
+    "concat_and_cache_mla(Tensor latent, Tensor rope, Tensor(a!) cache, Tensor slots, str kind, Tensor scale, "
+    "bool skip_scale) -> ()",
+    "_C_cache_ops",
+)
+def _cache_keys(latent, rope, cache, slots, kind, *unused):
+    assert kind == "fp8_ds_mla"
+    parts = (*reference.per_token_cast_to_fp8(latent, False), rope)
+    keys = torch.cat([part.contiguous().view(torch.uint8) for part in parts], 1)
+    cache[slots // cache.shape[1], slots % cache.shape[1]] = keys
 
 
 def _claim_platform():
@@ -104,7 +139,9 @@ def _claim_platform():
 
 Platform = _claim_platform()
 envs, plugins = map(importlib.import_module, ("vllm.envs", "vllm.plugins"))
-gate, fp8_utils = map(importlib.import_module, (vllm_hooks.GATE, vllm_hooks.FP8_UTILS))
+gate, fp8_utils = map(
+    importlib.import_module, (deep_gemm_calls.GATE, deep_gemm_calls.REQUANTISER.target.partition(":")[0])
+)
 
 
 def install_entry_point(folder):
@@ -134,7 +171,7 @@ class Server(logging.Handler):
         self.claim(card)
         os.environ.update(variables)
         environment.cache_clear()
-        plugins.plugins_loaded = vllm_plugin._done = False
+        plugins.plugins_loaded = plugin._done = False
         plugins.load_general_plugins()
         return self.lines[-1]
 
@@ -142,26 +179,17 @@ class Server(logging.Handler):
 def _forget():
     for name in [name for name in sys.modules if name.partition(".")[0] == "deep_gemm"]:
         del sys.modules[name]
-    vllm_hooks.forget_deep_gemm()
+    deep_gemm_calls.forget_deep_gemm()
     environment.cache_clear()
 
 
 @pytest.fixture
 def server(monkeypatch, tmp_path):
     """A vLLM with no nvcc that has not loaded its plugins. All that the plugin changes is put back afterwards."""
-    for module, names in (
-        (gate, vllm_hooks.NVCC_CHECK),
-        (fp8_utils, [vllm_hooks.REQUANTISER]),
-        (envs, ["compute_hash", "environment_variables"]),
-        (gate, [vllm_hooks.EXCLUDED, vllm_hooks.BEST_ALIGNMENT]),
-    ):
-        for name in filter(vars(module).__contains__, names):
-            value = getattr(module, name)
-            monkeypatch.setattr(module, name, value if callable(value) else value.copy())
-    if loader := sys.modules.get(vllm_model.LOADER):
-        monkeypatch.setattr(loader.BaseModelLoader, "load_model", loader.BaseModelLoader.load_model)
+    for module, name in ((envs, "environment_variables"), (gate, deep_gemm_calls.EXCLUDED)):
+        monkeypatch.setattr(module, name, getattr(module, name).copy())
     monkeypatch.setattr(sys, "meta_path", sys.meta_path.copy())
-    monkeypatch.setattr(settings.state, "pdl", False)
+    monkeypatch.setattr(settings.state, "pdl", None)
     monkeypatch.setattr(sys, "path", [str(install_entry_point(tmp_path / "site")), *sys.path])
     variables, result = os.environ.copy(), Server(monkeypatch)
     os.environ.update(CUDA_HOME=str(tmp_path), VLLM_CACHE_ROOT=str(tmp_path))
@@ -173,6 +201,7 @@ def server(monkeypatch, tmp_path):
     log.setLevel(logging.INFO)
     _forget()
     yield result
+    seams.unhook(*seams.live)
     os.environ.clear()
     os.environ.update(variables)
     _forget()

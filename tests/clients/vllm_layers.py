@@ -1,4 +1,4 @@
-"""vLLM 0.35's own layers, loaded from random checkpoints, each with the float64 result that it should give."""
+"""vLLM's own layers, loaded from random checkpoints, each with the float64 result that it should give."""
 
 import importlib.util
 import os

@@ -1,6 +1,5 @@
-"""Small whole models, built and loaded by vLLM 0.35's own configuration, model classes and loader."""
+"""Small whole models, built and loaded by vLLM's own configuration, model classes and loader."""
 
-import importlib
 import json
 import sys
 from contextlib import ExitStack
@@ -14,10 +13,6 @@ import stand_ins
 import torch
 from safetensors.torch import save_file
 from vllm_host import Platform
-
-from sm12x_gemm.base.settings import state
-from sm12x_gemm.clients import vllm_attention, vllm_mhc
-from sm12x_gemm.core import runtime
 
 # vLLM imports these for formats and images that no test has.
 stand_ins.ABSENT += (
@@ -43,6 +38,7 @@ compressed_tensors.CompressionFormat = compressed_tensors.config.CompressionForm
 # isort: split
 import vllm.config as configs  # noqa: E402
 import vllm_layers  # noqa: E402
+from vllm.config.quantization import QuantizationConfigArgs  # noqa: E402
 from vllm.distributed import parallel_state  # noqa: E402
 from vllm.model_executor import model_loader  # noqa: E402
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk  # noqa: E402
@@ -50,6 +46,7 @@ from vllm.model_executor.models import registry  # noqa: E402
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry  # noqa: E402
 from vllm.v1.attention import selector  # noqa: E402
 
+NIGHTLY = "0.36.1rc1.dev57+g1a2b3c4d5"
 FP8 = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
 _SMALL = {
     "hidden_size": 256,
@@ -162,6 +159,7 @@ def _without_cuda(monkeypatch):
     monkeypatch.setattr(Platform, "current_device", lambda *_: torch.device("cpu"), raising=False)
     monkeypatch.setattr(Platform, "is_arch_support_pdl", lambda *_: False)  # Triton's interpreter has no such waits
     monkeypatch.setattr(torch.cuda, "Stream", _Stream)
+    monkeypatch.setattr(torch.Tensor, "cuda", lambda tensor: tensor)
     monkeypatch.setattr("vllm.v1.attention.backends.mla.index_group.current_stream", MagicMock())
     monkeypatch.setattr(torch.cuda, "Event", MagicMock())
     monkeypatch.setattr(torch, "Event", _Event)
@@ -170,24 +168,12 @@ def _without_cuda(monkeypatch):
     monkeypatch.setattr(model_loader.utils, "release_device_memory_under_pressure", lambda device: None)
 
 
-def _keep_originals(monkeypatch):
-    """So that what the plugin changes for a whole process is put back after the test."""
-    get_indexer_topk.cache_clear()
-    selector._cached_get_attn_backend.cache_clear()
-    v4 = importlib.import_module(vllm_attention.V4)
-    places = [
-        (importlib.import_module(vllm_attention.V32).FlashInferMLASparseSM120Impl, "_run_mqa_kernel"),
-        (v4, "flashinfer_trtllm_batch_decode_sparse_mla_dsv4"),
-        (v4.DeepseekV4FlashInferSM120Attention, "_get_workspace"),
-    ]
-    for module in (importlib.import_module(f"{vllm_mhc.MODEL}.{name}") for name in ("model", "mtp", "dspark")):
-        places += [(module, name) for name in vllm_mhc.REPLACEMENTS if hasattr(module, name)]
-    for owner, name in places:
-        monkeypatch.setattr(owner, name, vars(owner)[name])
+def all_reduce(x):
+    """A rank's results are left as they are, where a real rank would add those of the others."""
+    return x
 
 
 def _as_last_rank(monkeypatch, ranks):
-    """Its results are left as they are, where a real rank would add those of the others."""
     alone = vars(vllm_layers.ALONE) | {"is_last_rank": True, "device_group": None, "cpu_group": None}
     for group in ("_WORLD", "_TP", "_PP", "_DP", "_EP", "_PCP", "_DCP"):
         size = ranks if group in ("_TP", "_EP") else 1
@@ -196,18 +182,21 @@ def _as_last_rank(monkeypatch, ranks):
             "world_size": size,
             "rank_in_group": size - 1,
             "device_group": process_group,
-            "all_reduce": lambda x: x,
+            "all_reduce": all_reduce,
         }
         monkeypatch.setattr(parallel_state, group, SimpleNamespace(**alone | place))
 
 
 @pytest.fixture
-def loaded_plans(monkeypatch):
-    """The plans that were loaded ahead. To save time, each is really built only if it is launched."""
-    plans, function = set(), runtime.Runtime.function
-    monkeypatch.setattr(runtime.Runtime, "load_all", lambda self, wanted: plans.update(wanted))
-    monkeypatch.setattr(runtime.Runtime, "function", lambda self, plan: state.compile_only or function(self, plan))
-    return plans
+def without_repacking(monkeypatch):
+    """For tests that only ask who has each layer. The kernels of those left to vLLM repack with compiled code."""
+    monkeypatch.setattr(model_loader.base_loader, "process_weights_after_loading", lambda *arguments: None)
+
+
+@pytest.fixture
+def untested(monkeypatch):
+    """Makes this vLLM call itself a nightly build."""
+    monkeypatch.setattr("vllm.__version__", NIGHTLY)
 
 
 @pytest.fixture
@@ -215,8 +204,18 @@ def load(serve, server, loaded_plans, monkeypatch, tmp_path):
     """load(fields) starts vLLM on a model with this config.json. Without a checkpoint, its weights are random."""
 
     def start(
-        fields, checkpoint=None, card="12.0", variables=(), ranks=1, ep=False, block_size=None, jit=False, **sections
+        fields,
+        checkpoint=None,
+        card="12.0",
+        variables=(),
+        ranks=1,
+        ep=False,
+        block_size=None,
+        jit=False,
+        asks=None,
+        **sections,
     ):
+        """`asks` is the value of --quantization-config."""
         device = serve(card, **dict(variables))
         (tmp_path / "config.json").write_text(json.dumps(fields))
         if checkpoint:
@@ -226,7 +225,12 @@ def load(serve, server, loaded_plans, monkeypatch, tmp_path):
         monkeypatch.setattr(model_loader.DummyModelLoader, "load_weights", _random_weights)
         is_sparse = "index_topk" in fields
         sections = {
-            "model_config": configs.ModelConfig(str(tmp_path), skip_tokenizer_init=True, enforce_eager=True),
+            "model_config": configs.ModelConfig(
+                str(tmp_path),
+                skip_tokenizer_init=True,
+                enforce_eager=True,
+                quantization_config=asks and QuantizationConfigArgs(**asks),
+            ),
             "device_config": configs.DeviceConfig(device.type),
             "load_config": configs.LoadConfig(load_format="auto" if checkpoint else "dummy", use_tqdm_on_load=False),
             "cache_config": configs.CacheConfig(block_size=block_size, cache_dtype="fp8" if is_sparse else "auto"),
@@ -238,7 +242,8 @@ def load(serve, server, loaded_plans, monkeypatch, tmp_path):
         config = configs.VllmConfig(**sections)
         config.parallel_config.tensor_parallel_size, config.parallel_config.enable_expert_parallel = ranks, ep
         config.kernel_config.enable_jit_warmup = jit
-        _keep_originals(monkeypatch)
+        get_indexer_topk.cache_clear()
+        selector._cached_get_attn_backend.cache_clear()
         stack.enter_context(vllm_layers.worker(device, monkeypatch))
         stack.enter_context(configs.set_current_vllm_config(config))
         _as_last_rank(monkeypatch, ranks)

@@ -7,21 +7,23 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
-from ..base.gpus import Gpu
-from ..core import warm_up
-from ..core.problem import Problem
-from ..ops.gemm.problem import GemmProblem
-from . import alias, parts
-from . import sglang_seams as seams
+from ...base.gpus import Gpu
+from ...core import warm_up
+from ...core.problem import Problem
+from ...ops.gemm.problem import GemmProblem
+from .. import alias, kernels
+from ..seams import Seam
+from .hooks import hook
+from .model import SRT, variable
 
-WARM_UP = "sglang.srt.layers.deep_gemm_wrapper.compile_utils._maybe_compile_deep_gemm_one_type_all"
+WARM_UP = f"{SRT}.layers.deep_gemm_wrapper.compile_utils:_maybe_compile_deep_gemm_one_type_all"
 
 
 def _served_later(problem: Problem, gpu: Gpu) -> Iterator[Problem]:
     # SGLang starts with small batches, and changes to the contiguous layout when the masked one grows too large.
     if isinstance(problem, GemmProblem) and problem.grouping == "masked":
         yield replace(problem, grouping="indexed")
-    yield from parts.prefill_logits(problem)
+    yield from kernels.prefill_logits(problem)
 
 
 def _skip(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
@@ -29,7 +31,7 @@ def _skip(theirs: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 def build_ahead() -> None:
-    if alias.is_imported() and seams.variable("SGLANG_JIT_DEEPGEMM_PRECOMPILE").get():
+    if alias.is_imported() and variable("SGLANG_JIT_DEEPGEMM_PRECOMPILE").get():
         if _served_later not in warm_up.predictors:
             warm_up.predictors.append(_served_later)
-        seams.hook(seams.Seam(WARM_UP, "kernel_type, n, k, num_groups", _skip))
+        hook(Seam(WARM_UP, "kernel_type, n, k, num_groups", _skip))

@@ -1,24 +1,34 @@
-"""Each change that the plugin makes inside vLLM. One that this vLLM does not allow returns a sentence that says so."""
+"""The changes that send vLLM's DeepGEMM calls here. One that this vLLM forbids returns a sentence to say so."""
 
 import importlib
 import os
 import sys
 from typing import Any
 
-from ..base.environment import VARIABLES
+from ...base.environment import VARIABLES
+from .. import seams
+from ..seams import ChangedSeamError, Seam
+from . import reach
+from .model import LAYERS
 
 GATE = "vllm.utils.deep_gemm"
-FP8_UTILS = "vllm.model_executor.layers.quantization.utils.fp8_utils"
-NVCC_CHECK = {"_deep_gemm_nvcc_path": lambda: "nvcc", "_nvcc_version": lambda nvcc: None}
-REQUANTISER = "requant_weight_ue8m0_inplace"
-BEST_ALIGNMENT = "get_theoretical_mk_alignment_for_contiguous_layout"
 EXCLUDED = "_DEEPGEMM_BLACKWELL_EXCLUDED_MODEL_TYPES"
+# From 0.35 on, vLLM looks for the nvcc that DeepGEMM would need.
+NVCC_CHECK = (
+    Seam(f"{GATE}:_deep_gemm_nvcc_path", hook=lambda theirs: "nvcc"),
+    Seam(f"{GATE}:_nvcc_version", hook=lambda theirs, nvcc: None),
+)
+BEST_ALIGNMENT = Seam(f"{GATE}:get_theoretical_mk_alignment_for_contiguous_layout", hook=lambda *sizes, **named: 128)
+# The kernels apply any float32 scale exactly, so weights need not be rounded again to suit a power of two.
+REQUANTISER = Seam(
+    f"{LAYERS}.quantization.utils.fp8_utils:requant_weight_ue8m0_inplace", hook=lambda *tensors, **named: None
+)
 
 
 def predates_sm12x(platform: Any) -> bool:
     if hasattr(type(platform), "support_deep_gemm"):  # the instance claims to have every attribute
         return not platform.support_deep_gemm()
-    return importlib.import_module("vllm").__version_tuple__[:2] < (0, 24)
+    return reach.is_before(importlib.import_module("vllm").__version__, reach.FIRST_WITH_SM12X)
 
 
 def forget_deep_gemm() -> None:
@@ -40,49 +50,28 @@ def pass_on_to_workers(envs: Any, *more: str) -> None:
     getattr(envs, "environment_variables", {}).update(dict.fromkeys((*VARIABLES, *more), lambda: None))
 
 
-def replace(owner: object, **members: object) -> None:
-    """Sets all of them or none. Assigning a name that vLLM no longer reads would succeed, and change nothing."""
-    for name in members:
-        getattr(owner, name)
-    for name, member in members.items():
-        setattr(owner, name, member)
-
-
 def open_gate() -> str | None:
-    """vLLM 0.35 looks for the nvcc that DeepGEMM would need."""
-    gate = importlib.import_module(GATE)
-    for name, answer in NVCC_CHECK.items():
-        if hasattr(gate, name):
-            setattr(gate, name, answer)
-    is_open = gate.is_deep_gemm_supported()
+    seams.hook(*filter(Seam.exists, NVCC_CHECK))
+    is_open = importlib.import_module(GATE).is_deep_gemm_supported()
     forget_deep_gemm()
     if is_open:
         return None
-    missing = " or ".join(name for name in NVCC_CHECK if not hasattr(gate, name))
-    return "vLLM's is_deep_gemm_supported() stays false" + (f", and {GATE} has no {missing}" if missing else "")
+    gone = " or ".join(str(seam) for seam in NVCC_CHECK if not seam.exists())
+    return "vLLM's is_deep_gemm_supported() stays false" + (f", and there is no {gone}" if gone else "")
 
 
 def pad_experts_to_128(platform: Any, envs: Any) -> None:
     """Unless scales are packed, vLLM's kernel between a MoE layer's two GEMMs asserts a multiple of 128 rows."""
-    gate = importlib.import_module(GATE)
     packed = platform.get_device_capability().major > 9 and envs.VLLM_USE_DEEP_GEMM_E8M0
-    if not packed and hasattr(gate, BEST_ALIGNMENT):
-        setattr(gate, BEST_ALIGNMENT, lambda *args, **kwargs: 128)
-
-
-def _leave_as_stored(*args: object, **kwargs: object) -> None:
-    """The kernels apply any float32 scale exactly, so weights need not be rounded again to suit a power of two."""
+    if not packed and BEST_ALIGNMENT.exists():
+        seams.hook(BEST_ALIGNMENT)
 
 
 def keep_weights() -> str | None:
     try:
-        requantiser = getattr(importlib.import_module(FP8_UTILS), REQUANTISER)
-    except (ImportError, AttributeError) as error:
-        return f"{REQUANTISER} cannot be turned off ({error})"
-    # Some modules import it by name.
-    for name, module in list(sys.modules.items()):
-        if name.startswith("vllm.") and getattr(module, "__dict__", {}).get(REQUANTISER) is requantiser:
-            setattr(module, REQUANTISER, _leave_as_stored)
+        seams.hook(REQUANTISER)
+    except ChangedSeamError as error:
+        return f"Its requantiser cannot be turned off, as {error}"
     return None
 
 

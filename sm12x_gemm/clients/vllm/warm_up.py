@@ -6,14 +6,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..base.formats import FLOAT32_ROWS, ScaleFormat
-from ..base.gpus import Gpu
-from ..core import runtime, warm_up
-from ..core.problem import Problem
-from ..ops.gemm.problem import GemmProblem
-from ..ops.logits.problem import LogitsProblem
-from ..prewarm.layouts import Serving, as_sent
-from . import parts
+from ...base.formats import FLOAT32_ROWS, ScaleFormat
+from ...base.gpus import Gpu
+from ...core import runtime, warm_up
+from ...core.problem import Problem
+from ...ops.gemm.problem import GemmProblem
+from ...ops.logits.problem import LogitsProblem
+from ...prewarm.layouts import Serving, as_sent
+from .. import kernels
 
 # The problems of the layers that the plugin has taken. No other form of them follows.
 _final: set[Problem] = set()
@@ -29,7 +29,7 @@ def _served_later(problem: Problem, gpu: Gpu) -> Iterator[Problem]:
         forms = [problem, replace(problem, sfa=ScaleFormat("packed", 1, 128))] if packs else [problem]
         sums = problem.grouping == "indexed" and not gpu.is_sm12x
         yield from (replace(form, grouping="psum") if sums else form for form in forms)
-    yield from parts.prefill_logits(problem)
+    yield from kernels.prefill_logits(problem)
 
 
 def build_ahead(wanted: bool) -> None:
@@ -49,11 +49,21 @@ def in_final_form() -> Iterator[None]:
     _final.update(warm.keys() - earlier)
 
 
+@contextmanager
+def nothing_ahead() -> Iterator[None]:
+    """Around calls that serving will not repeat, which then load only the kernels that they launch."""
+    predictors, warm_up.predictors[:] = list(warm_up.predictors), []
+    try:
+        yield
+    finally:
+        warm_up.predictors[:] = predictors
+
+
 def load_logits(text_config: Any) -> str | None:
     """With --enforce-eager nothing calls these kernels before the first request. Returns why they were not loaded."""
     if _served_later not in warm_up.predictors:
         return None
-    gpu = runtime.runtime_for(device := runtime.current_device()).gpu
+    gpu = runtime.runtime_for(runtime.current_device()).gpu
     problem = LogitsProblem(text_config.index_n_heads, text_config.index_head_dim)
     work = as_sent(problem, "indexer", Serving(gpu, gpu, every_layout=False))
-    return parts.load_problems([each.problem for each in work], device)
+    return kernels.load_problems([each.problem for each in work])

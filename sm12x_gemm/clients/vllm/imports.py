@@ -9,7 +9,7 @@ from typing import Any
 
 
 class _Watcher:
-    def __init__(self, name: str, then: Callable[[ModuleType], None]) -> None:
+    def __init__(self, name: str, then: Callable[[], None]) -> None:
         self.name, self.then = name, then
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -22,14 +22,14 @@ class _Watcher:
 
             def execute_and_tell(module: ModuleType) -> None:
                 execute(module)
-                self.then(module)
+                self.then()
 
             spec.loader.exec_module = execute_and_tell
         return spec
 
 
-def when_imported(name: str, then: Callable[[ModuleType], None]) -> None:
+def when_imported(name: str, then: Callable[[], None]) -> None:
     if name in sys.modules:
-        then(sys.modules[name])
+        then()
     else:
         sys.meta_path.insert(0, _Watcher(name, then))

@@ -1,0 +1,43 @@
+"""What the engines' layers have in common, since both engines give their parameters the same names."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..base.formats import FEW_TOKENS
+
+BLOCK = 128  # the side of a block of FP8 scales
+# A DeepSeek V4 layer's parameters for the hyper-connections around each of its sublayers.
+MHC_PARAMETERS = {name: tuple(f"hc_{name}_{each}" for each in ("fn", "scale", "base")) for name in ("attn", "ffn")}
+
+
+def expert_weights(layer: Any, endings: tuple[str, ...]) -> tuple[Any, Any]:
+    """The two weights of `moe`, from the parameters whose names are "w13_" and "w2_" with each of `endings`.
+
+    Look them up at each call, because a reload may replace them.
+    """
+    w13, w2 = (tuple(getattr(layer, f"{half}_{ending}") for ending in endings) for half in ("w13", "w2"))
+    return (w13, w2) if len(endings) > 1 else (w13[0], w2[0])
+
+
+def has_whole_blocks(block: Sequence[int] | None) -> bool:
+    return list(block or ()) == [BLOCK, BLOCK]
+
+
+def why_other_blocks(block: Sequence[int] | None, widths: Sequence[int]) -> str | None:
+    """For an FP8 weight that is fused from parts of `widths` rows, each of which has brought scales of its own."""
+    if not has_whole_blocks(block):
+        return f"FP8 scales are not in blocks of {BLOCK} x {BLOCK}"
+    return "two parts of a fused weight share a block of scales" if any(each % BLOCK for each in widths[:-1]) else None
+
+
+def row_scales(global_scales: Tensor, widths: Sequence[int]) -> Tensor:
+    """A global scale for each row of an NVFP4 weight, from one for each of the parts that it is fused from."""
+    return torch.cat([scale.expand(width) for scale, width in zip(global_scales, widths, strict=True)])
+
+
+def is_small_bf16_call(x: Tensor, weight: Tensor) -> bool:
+    """Beyond a few rows cuBLAS is as fast. A model's own code may also send other types, or lay the weight out anew."""
+    return x.dtype == weight.dtype == torch.bfloat16 and x.shape[:-1].numel() <= FEW_TOKENS and weight.is_contiguous()

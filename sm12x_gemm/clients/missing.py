@@ -1,0 +1,119 @@
+"""Stops a load that leaves a taken layer's tensor unwritten, where the engines would use whatever was in memory.
+
+Engines fill one parameter from many of a checkpoint's tensors, by loaders that differ from model to model. So no loader
+is observed: the start of each tensor's place is marked before the load, and a mark that survives names what is missing.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, chain
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .layers import BLOCK, MHC_PARAMETERS
+
+# A scale of one, two or four bytes gets NaN in its type. Every FP4 code is a number, so longer rows get a longer mark.
+MARK = bytes.fromhex("ffffffff 5ac3198e 70b42de6 913cd847")
+
+
+@dataclass(frozen=True, slots=True)
+class Expected:
+    """The checkpoint's tensors that make up one parameter.
+
+    Args:
+        layer: The module that holds the parameter.
+        parameter: Its name there.
+        rows: The parameter is seen as this many rows of equal size.
+        starts: The row at which each of the tensors starts.
+        name: Gives a tensor's name from its place in `starts`.
+    """
+
+    layer: Any
+    parameter: str
+    rows: int
+    starts: Sequence[int]
+    name: Callable[[int], str]
+
+    def heads(self) -> Tensor:
+        """A view of the first bytes of each row."""
+        return getattr(self.layer, self.parameter).data.view(self.rows, -1).view(torch.uint8)[:, : len(MARK)]
+
+
+def of_mhc(name: str, layer: Any) -> Iterator[Expected]:
+    """For a decoder layer's hyper-connections, whose parameters are each one tensor of the checkpoint."""
+    for parameter in chain(*MHC_PARAMETERS.values()):
+        yield Expected(layer, parameter, 1, [0], [f"{name}.{parameter}"].__getitem__)
+
+
+def of_linear(root: Any, name: str, layer: Any, parameters: Iterable[str], widths: Sequence[int]) -> Iterator[Expected]:
+    """For a linear layer of the model `root` that may be fused from several, with `widths` rows each."""
+    parent, dot, last = name.rpartition(".")
+    modules = [parent + dot + each for each in getattr(root, "packed_modules_mapping", {}).get(last, [last])]
+    offsets, n = [0, *accumulate(widths)], len(layer.weight)
+    for parameter in parameters:
+        rows = len(getattr(layer, parameter))
+        if len(modules) == len(widths):
+            names = [f"{module}.{parameter}" for module in modules]
+        else:
+            names = [f"{name}.{parameter} from row {offset}" for offset in offsets]
+        parts = [part for part, width in enumerate(widths) if width]
+        # A parameter has a row for each part, for each row of the weight, or for each block of 128 of those.
+        starts = [part if rows == len(widths) else offsets[part] // (1 if rows == n else BLOCK) for part in parts]
+        yield Expected(layer, parameter, rows, starts, [names[part] for part in parts].__getitem__)
+
+
+def of_experts(
+    name: str, layer: Any, endings: Iterable[str], ids: Sequence[int], projections: tuple[str, str, str]
+) -> Iterator[Expected]:
+    """For experts whose parameters are "w13_" and "w2_" with each of `endings`.
+
+    `ids` has the checkpoint's number for each of this rank's experts, and `projections` its gate, up and down.
+    """
+
+    def expected(half: str, ending: str, parts: Sequence[str]) -> Expected:
+        def tensor_name(place: int) -> str:
+            expert, part = divmod(place, len(parts))
+            return f"{name}.{ids[expert]}.{parts[part]}.{ending}"
+
+        rows = len(ids) * len(parts)
+        return Expected(layer, f"{half}_{ending}", rows, range(rows), tensor_name)
+
+    for ending in endings:
+        yield from (expected("w13", ending, projections[:2]), expected("w2", ending, projections[2:]))
+
+
+def _mark_for(heads: Tensor) -> Tensor:
+    return torch.tensor(list(MARK[: heads.shape[1]]), dtype=torch.uint8, device=heads.device)
+
+
+class Watch:
+    """The tensors that one model's first load must write."""
+
+    def __init__(self) -> None:
+        self._marked: list[tuple[str, Expected, torch.Size]] = []
+
+    def add(self, part: str, expected: Iterable[Expected]) -> None:
+        for each in expected:
+            heads = each.heads()
+            heads[list(each.starts)] = _mark_for(heads)
+            self._marked.append((part, each, getattr(each.layer, each.parameter).shape))
+
+    def check(self) -> None:
+        """Call this once the weights are read. It raises ValueError with the names of those that were not."""
+        marked, self._marked, absent = self._marked, [], []
+        for part, each, shape in marked:
+            now = getattr(each.layer, each.parameter, None)
+            if now is None or now.shape != shape or not now.is_contiguous():
+                continue  # the model's loader has put a tensor of its own there
+            heads = each.heads()[list(each.starts)]
+            absent += [
+                (part, each.name(place)) for place in (heads == _mark_for(heads)).all(1).nonzero()[:, 0].tolist()
+            ]
+        if absent:
+            names = ", ".join(name for _, name in absent[:3]) + (f" and {len(absent) - 3} more" * (len(absent) > 3))
+            raise ValueError(
+                f"sm12x_gemm: the checkpoint lacks {names}, so the model would compute with whatever was in memory. "
+                f"Repair the checkpoint. SM12X_GEMM_DISABLE={absent[0][0]} loads it unchecked."
+            )

@@ -1,0 +1,112 @@
+"""A model as the parts see it, and the settings and models for which a whole part stays with vLLM."""
+
+import importlib
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from ..parts import first
+from ..seams import Options, Seam
+
+LAYERS = "vllm.model_executor.layers"
+LOADER = "vllm.model_executor.model_loader.base_loader"
+# Between reading the weights and this call, the loader's hook checks that none is missing.
+AFTER_READING = Seam(f"{LOADER}:process_weights_after_loading")
+# vLLM's other hand-written models run kernels of their own on weights that its backends have repacked.
+KNOWN_PACKAGES = ("deepseek_v32", "deepseek_v4", "qwen3_5")
+# These hand over a checkpoint's tensors. Others may hand over what a backend has made of them.
+PLAIN_LOADERS = ("DefaultModelLoader", "DummyModelLoader", "RunaiModelStreamerLoader")
+
+_KNOWN_KERNEL_OPTIONS = (
+    "moe_backend b12x_moe_uncompressed_scales linear_backend linear_backend_per_quant sparse_indexer_topk_backend "
+    "step5_attention_backend flashinfer_sparse_mla_kernel"
+)
+_KNOWN_ATTENTION_OPTIONS = (
+    "mla_prefill_backend tokenspeed_mla_min_split_kv indexer_kv_dtype indexer_decode_cp indexer_sparse_logits "
+    "indexer_logits_dtype minimax_m3_indexer_cp hisparse_config sparse_mla_shard_q sparse_mla_shard_q_mode "
+    "sparse_mla_shard_q_min_tokens sparse_mla_force_mqa sparse_mla_prefill_workspace_factor"
+)
+
+
+def capability() -> tuple[int, int]:
+    major, minor = importlib.import_module("vllm.platforms").current_platform.get_device_capability()
+    return major, minor
+
+
+def variable(name: str) -> Any:
+    """One of vLLM's environment variables, as vLLM reads it."""
+    return getattr(importlib.import_module("vllm.envs"), name)
+
+
+@dataclass
+class Model:
+    """A model that vLLM is about to build, and then one that it has built and has yet to load."""
+
+    config: Any  # vLLM's VllmConfig
+    model_config: Any  # for a draft model this may not be the one in `config`
+    loader: object
+    requantise: bool  # whether the user has asked for FP8 weights to be requantised for DeepGEMM's calls
+    is_tested: bool  # whether this release of vLLM is
+    root: Any = None
+
+    @cached_property
+    def modules(self) -> dict[str, Any]:
+        """Vision and audio encoders are left out: they only see many rows, and prewarm does not know their shapes."""
+        towers = tuple(f"{name}." for name in getattr(self.root, "_tower_model_names", ()))
+        return {name: module for name, module in self.root.named_modules() if not f"{name}.".startswith(towers)}
+
+    def layers_of(self, kind: Seam) -> dict[str, Any]:
+        """The modules of this class and of its subclasses."""
+        found = kind.find()
+        return {name: module for name, module in self.modules.items() if isinstance(module, found)}
+
+    @property
+    def target_config(self) -> Any:
+        """The ModelConfig of the model that is served. A draft has a type of its own, but its target's attention."""
+        return getattr(self.config.speculative_config, "target_model_config", self.config.model_config)
+
+    @property
+    def is_draft(self) -> bool:
+        return self.model_config is not self.target_config
+
+    @property
+    def reads_a_checkpoint(self) -> bool:
+        return "DummyModelLoader" not in self._loaders
+
+    @property
+    def _loaders(self) -> set[str]:
+        return {kind.__name__ for kind in type(self.loader).__mro__}
+
+    @cached_property
+    def why_unread(self) -> str | None:
+        """A model's own code may read a layer's weights as vLLM repacks them, or call its kernels in other ways."""
+        if not type(self.root).__module__.startswith("vllm."):
+            return f"{type(self.root).__name__} is not one of vLLM's own models"
+        paths = [type(module).__module__.split(".") for module in self.root.modules()]
+        packages = [path[2] for path in paths if path[:2] == ["vllm", "models"] and path[2] not in KNOWN_PACKAGES]
+        return f"vllm.models.{packages[0]} has not been tested" if packages else None
+
+    @cached_property
+    def why_weights_stay(self) -> str | None:
+        """For the parts that read a layer's weights as the checkpoint stores them."""
+        config, offload = self.config, self.config.offload_config
+        return first(
+            {
+                "LoRA is on": config.lora_config is not None,
+                "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
+                "weight transfer is on": config.weight_transfer_config is not None,
+                f"--load-format is {config.load_config.load_format}": self._loaders.isdisjoint(PLAIN_LOADERS),
+            }
+        )
+
+    @property
+    def why_context_is_split(self) -> str | None:
+        parallel = self.config.parallel_config
+        is_split = parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1
+        return "context parallelism is on" if is_split else None
+
+    def require_known_settings(self, about: str) -> None:
+        """Raises if the user has set an option that a later vLLM has added, whose name fits the pattern `about`."""
+        kernels, attention = Seam("vllm.config.kernel:KernelConfig"), Seam("vllm.config.attention:AttentionConfig")
+        Options(kernels, _KNOWN_KERNEL_OPTIONS, about).require_known(self.config.kernel_config)
+        Options(attention, _KNOWN_ATTENTION_OPTIONS, about).require_known(self.config.attention_config)

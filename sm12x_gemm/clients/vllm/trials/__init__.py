@@ -1,0 +1,1 @@
+"""A tiny layer for each part, which vLLM's own classes build and load. None uses a collective, or changes the model."""
