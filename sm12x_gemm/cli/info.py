@@ -1,19 +1,22 @@
 """Show the GPU, driver, compiler, cache, settings and clients, and how to fix what is wrong with each."""
 
 import argparse
+import importlib.util
 import os
 import platform
 import stat
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 
 import torch
 
-from ..base.environment import VARIABLES, environment, unknown_variables
+from ..base.environment import PARTS, VARIABLES, environment, unknown_variables
 from ..base.gpus import GPUS, gpu_for
-from ..core import build, calibration, tuned_plans
+from ..clients.sglang import reach as in_sglang
+from ..clients.vllm import reach as in_vllm
+from ..core import build, calibration, support, tuned_plans
 from ..jit import cache, driver, nvrtc
 from . import USER_ERRORS
 
@@ -109,30 +112,82 @@ def _settings() -> Iterator[str]:
     environment()
 
 
+def _why_not_loaded(engine: str, group: str, variable: str, allowed: Iterable[str] | None) -> Fault | None:
+    """`allowed` has the names in the engine's `variable` that lists plugins, and is None if that allows all."""
+    point = next((each for each in metadata.entry_points(group=group) if each.module.startswith("sm12x_gemm")), None)
+    # An editable install keeps the entry points that its checkout had when it was installed.
+    if point is None or importlib.util.find_spec(point.module) is None:
+        return Fault(f"{engine} will not find the plugin. Install sm12x-gemm again with pip, in its environment.")
+    if allowed is not None and point.name not in allowed:
+        return Fault(f"{variable} leaves the plugin out. Add {point.name} to it.")
+    return Fault("SM12X_GEMM_TAKEOVER turns the plugin off. Unset it.") if environment().takeover is False else None
+
+
+def _first_capability() -> tuple[int, int] | None:
+    return next((capability for _, capability, _ in _cards()), None)
+
+
+def _the_parts() -> str:
+    on = [part for part in PARTS if part not in environment().disable]
+    if len(on) == len(PARTS):
+        return "the layers that it can run"
+    return f"{'only ' + ', '.join(on) if on else 'no layers'}, because of SM12X_GEMM_DISABLE"
+
+
+def _vllm_verdict(version: str) -> str:
+    capability, listed = _first_capability(), os.environ.get("VLLM_PLUGINS")
+    allowed = None if listed is None else listed.split(",")
+    if fault := _why_not_loaded("vLLM", "vllm.general_plugins", "VLLM_PLUGINS", allowed):
+        return fault
+    if (reason := in_vllm.why_plugin_stays_out(capability)) or capability is None:
+        return f"in vLLM the plugin will not act: {reason and reason[1]}"
+    if capability[0] == 12 and in_vllm.is_before(version, in_vllm.FIRST_WITH_SM12X):
+        return Fault(f"{in_vllm.UPGRADE}.")
+    calls = "DeepGEMM's calls"
+    if capability[0] != 12 and not environment().takeover:
+        calls += " if DeepGEMM itself does not work"
+    if os.environ.get("VLLM_USE_DEEP_GEMM", "").strip() == "0":
+        calls = "the few of DeepGEMM's calls that VLLM_USE_DEEP_GEMM=0 leaves on"
+    if excuse := in_vllm.why_no_parts(version, capability):
+        return f"in vLLM the plugin will take only {calls}: {excuse}"
+    caveat = "" if in_vllm.is_tested(version) else ". This version is untested, so each part must pass a trial first"
+    return f"in vLLM the plugin will take {calls}, and {_the_parts()}{caveat}"
+
+
+def _vllm(version: str) -> Iterator[str]:
+    # Looked for on disk, as importing vLLM takes seconds and may fail.
+    folder = Path(str(metadata.distribution("vllm").locate_file("vllm/third_party/deep_gemm")))
+    if (folder / "__init__.py").exists():
+        yield f"vLLM bundles DeepGEMM in {folder}"
+    yield _vllm_verdict(version)
+
+
+def _sglang_verdict(version: str) -> str:
+    allowed = [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()] or None
+    if fault := _why_not_loaded("SGLang", "sglang.srt.plugins", "SGLANG_PLUGINS", allowed):
+        return fault
+    if (capability := _first_capability()) is None:
+        return "in SGLang the plugin will not act: SGLang sees no NVIDIA GPU"
+    reason = support.for_capability(capability).reason.rstrip(".") or in_sglang.why_not_this_gpu(capability)
+    if reason := reason or in_sglang.why_not_this_release(version):
+        return f"in SGLang the plugin will not act: {reason}"
+    return f"in SGLang the plugin will take {_the_parts()}"
+
+
+def _sglang(version: str) -> Iterator[str]:
+    yield _sglang_verdict(version)
+    if os.environ.get("SGLANG_ENABLE_JIT_DEEPGEMM", "").strip().lower() in ("0", "false"):
+        yield "SGLANG_ENABLE_JIT_DEEPGEMM turns SGLang's DeepGEMM calls off, which costs the plugin no layer"
+    else:
+        yield "SGLang's DeepGEMM calls come here only if it is started through `sm12x-gemm run`"
+
+
 def _clients() -> Iterator[str]:
     found = {name: version for name in ("vllm", "sglang", "deep-gemm", "sgl-deep-gemm") if (version := _version(name))}
     yield ", ".join(map(" ".join, found.items())) or "no vLLM, SGLang or DeepGEMM found"
-    if "vllm" in found:
-        # Looked for on disk, as importing vLLM takes seconds and may fail.
-        folders = [
-            Path(str(each.locate_file("vllm/third_party/deep_gemm"))) for each in metadata.distributions(name="vllm")
-        ]
-        if folders and (folders[0] / "__init__.py").exists():
-            yield f"vLLM bundles DeepGEMM in {folders[0]}"
-        points = metadata.entry_points(group="vllm.general_plugins")
-        plugin = next((point.name for point in points if point.module.startswith("sm12x_gemm")), None)
-        if plugin is None:
-            yield Fault("vLLM will not find the plugin. Install sm12x-gemm with pip, in vLLM's environment.")
-        elif plugin not in os.environ.get("VLLM_PLUGINS", plugin).split(","):
-            yield Fault(f"VLLM_PLUGINS leaves the plugin out. Add {plugin} to it.")
-        if environment().takeover is False:
-            yield Fault("SM12X_GEMM_TAKEOVER turns the plugin off. Unset it.")
-        if os.environ.get("VLLM_USE_DEEP_GEMM", "").strip() == "0":
-            yield Fault("VLLM_USE_DEEP_GEMM=0 keeps vLLM's GEMMs off this library. Unset it.")
-    if "sglang" in found:
-        yield "SGLang uses this library only when it is started through `sm12x-gemm run`"
-        if os.environ.get("SGLANG_ENABLE_JIT_DEEPGEMM", "").strip().lower() in ("0", "false"):
-            yield Fault("SGLANG_ENABLE_JIT_DEEPGEMM keeps SGLang off this library. Unset it.")
+    for name, lines in (("vllm", _vllm), ("sglang", _sglang)):
+        if name in found:
+            yield from lines(found[name])
 
 
 def _lines(section: Callable[[], Iterator[str]]) -> Iterator[str]:
