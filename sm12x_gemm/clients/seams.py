@@ -75,8 +75,9 @@ def require(*seams: Seam) -> None:
 
 
 def _swap_in_modules(package: str, name: str, old: object, new: object) -> None:
-    for module_name, module in list(sys.modules.items()):
-        if module_name.partition(".")[0] == package and getattr(module, "__dict__", {}).get(name) is old:
+    inside = f"{package}."
+    for module in [sys.modules.get(each) for each in list(sys.modules) if each == package or each.startswith(inside)]:
+        if getattr(module, "__dict__", {}).get(name) is old:
             setattr(module, name, new)
 
 

@@ -7,7 +7,7 @@ import pytest
 import stand_ins
 import torch
 from vllm_host import dequantised, error
-from vllm_models import GLM, V4, V32, configs, load, untested  # noqa: F401
+from vllm_models import GLM, V4, V32, configs, load, untested, without_repacking  # noqa: F401
 
 # isort: split
 from vllm.model_executor.kernels.mhc.torch import mhc_post_torch, mhc_pre_torch
@@ -69,7 +69,7 @@ def on_hopper(load, monkeypatch):
     return start
 
 
-def test_flashmla_keeps_many_heads(on_hopper):
+def test_flashmla_keeps_many_heads(on_hopper, without_repacking):
     assert "attention (a rank has more than 32 heads)" in on_hopper(V32 | {"num_attention_heads": 64}, {}).line
 
 

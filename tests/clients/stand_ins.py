@@ -7,6 +7,7 @@ import importlib.abc
 import importlib.machinery
 import os
 import sys
+from functools import cache
 from pathlib import Path
 from types import ModuleType
 from unittest.mock import MagicMock
@@ -16,6 +17,7 @@ import torch
 
 from sm12x_gemm.base.settings import state
 from sm12x_gemm.core import runtime
+from sm12x_gemm.jit import nvrtc
 
 ROOT = Path(__file__).absolute().parents[2]
 CLIENT = Path(os.environ["TEST_CLIENT"])
@@ -64,12 +66,17 @@ if not ON_GPU:
     os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
+# Each start of a plugin would compile a sample again.
+_working_compiler = cache(nvrtc.working_compiler)
+
+
 @pytest.fixture
 def loaded_plans(monkeypatch):
     """The plans that were loaded ahead. To save time, each is really built only if it is launched."""
     plans, function = set(), runtime.Runtime.function
     monkeypatch.setattr(runtime.Runtime, "load_all", lambda self, wanted: plans.update(wanted))
     monkeypatch.setattr(runtime.Runtime, "function", lambda self, plan: state.compile_only or function(self, plan))
+    monkeypatch.setattr(nvrtc, "working_compiler", _working_compiler)
     return plans
 
 

@@ -1,5 +1,8 @@
 """Random checkpoints of a small Qwen3 MoE model in each format, with the float64 weights that they stand for."""
 
+import json
+from functools import cache
+
 import torch
 from vllm_host import dequantised
 from vllm_models import QWEN3
@@ -36,7 +39,12 @@ def _encoded(weight, form):
 
 def qwen3(form, seed=0, **changes):
     """The fields of config.json, the checkpoint, and each linear module's weight."""
-    fields = QWEN3 | {"quantization_config": QUANTISATIONS[form]} | changes
+    return tuple(map(dict, _qwen3(form, seed, json.dumps(changes))))
+
+
+@cache
+def _qwen3(form, seed, changes):
+    fields = QWEN3 | {"quantization_config": QUANTISATIONS[form]} | json.loads(changes)
     hidden, width, generator = fields["hidden_size"], fields["moe_intermediate_size"], torch.manual_seed(seed)
     dense = "fp8" if form == "mxfp4" else form
     modules = {f"{LAYER}self_attn.{part}_proj": (hidden, hidden, dense) for part in "qkvo"}
