@@ -80,7 +80,9 @@ def load(checkpoints, device, monkeypatch):
     monkeypatch.setattr(core_model_loading, "_materialize_copy", lambda *args: materialise(*args).clone())
 
     def load_model(is_fp8=True, dtype=torch.bfloat16):
-        return transformers.AutoModelForCausalLM.from_pretrained(checkpoints[is_fp8], dtype=dtype, device_map=device)
+        # The reference does not depend on which kernel transformers would pick for float32 experts on a GPU.
+        options = {"dtype": dtype, "device_map": device} | ({} if is_fp8 else {"experts_implementation": "eager"})
+        return transformers.AutoModelForCausalLM.from_pretrained(checkpoints[is_fp8], **options)
 
     return load_model
 
@@ -100,7 +102,7 @@ def test_it_generates_as_the_dequantised_model_does(load, device, launches, reco
     with torch.no_grad():
         exact = plain(result.sequences).logits[0, len(PROMPT) - 1 : -1]
     record_property("error of the logits", round(found := error(torch.cat(result.logits), exact), 4))
-    assert found < 0.1  # eleven linear layers quantise their tokens, at about 0.026 each
+    assert found < 0.02  # so few tokens stay in bf16
     plain.model.layers[1].mlp.experts.down_proj.data.copy_(plain.model.layers[1].mlp.experts.down_proj.roll(1, 0))
     with torch.no_grad():
         assert error(plain(result.sequences).logits[0, len(PROMPT) - 1 : -1], exact) > 0.2  # wrong experts would show

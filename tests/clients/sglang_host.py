@@ -52,7 +52,7 @@ def _hide_the_gpu_from_sglang():
     """SGLang's compiled parts are missing, so it must take its PyTorch routes, which also work on a GPU's tensors."""
     torch.cuda.init()
     importlib.import_module("triton").runtime.driver.active.get_current_target()  # before any card is claimed
-    torch.cuda.is_available = lambda: not sys._getframe(1).f_globals["__name__"].startswith("sglang")
+    torch.cuda.is_available = lambda: not sys._getframe(1).f_globals.get("__name__", "").startswith("sglang")
 
 
 if stand_ins.ON_GPU:
