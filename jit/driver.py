@@ -33,7 +33,7 @@ class TensorMapShape:
     sizes: tuple[int, int, int]
     strides: tuple[int, int]
     box: tuple[int, int, int]
-    swizzle: int  # 0, 64 or 128 bytes
+    swizzle: int  # 0, 32, 64 or 128 bytes
 
     @property
     def dense_bytes(self) -> int:

@@ -21,10 +21,19 @@ class Gpu:
     l2_mb: int
     read_gb_s: float  # attainable, not the datasheet's
     fp8_tflops: float  # likewise
+    bf16_share: float = 0.53  # of that rate, in 16 bits. GeForce cards halve their 16-bit MMA once more
     fitted_costs: tuple[tuple[str, float], ...] = field(default=(), repr=False)  # calibrated constants, by name
     max_cluster: int = MAX_CLUSTER  # the most blocks that a plan's cluster may have
     emulated_on: str | None = None  # the name of the card that runs these plans, if it is another
     before_calibration: "Gpu | None" = field(default=None, repr=False)  # set where the figures are the user's own
+
+    @property
+    def bf16_tflops(self) -> float:
+        return self.fp8_tflops * self.bf16_share
+
+    def block_smem_bytes(self, blocks: int) -> int:
+        """The most shared memory with which so many blocks fit an SM. CUDA keeps 1 KB for each."""
+        return (self.smem_bytes + 1024) // blocks - 1024
 
     @property
     def is_calibrated(self) -> bool:
@@ -63,7 +72,7 @@ class Gpu:
 
 
 _PRO_6000 = Gpu("rtx-pro-6000", "sm_120a", 188, 101376, 128, 1500, 750)
-_RTX_5090 = Gpu("rtx-5090", "sm_120a", 170, 101376, 96, 1600, 660)
+_RTX_5090 = Gpu("rtx-5090", "sm_120a", 170, 101376, 96, 1600, 660, bf16_share=0.35)
 # Each of these stands for every card with its architecture and number of SMs.
 _FLAGSHIPS = (
     _PRO_6000,
@@ -72,7 +81,7 @@ _FLAGSHIPS = (
     Gpu("h100", "sm_90a", 132, 232448, 50, 3114, 1450),
     Gpu("h20", "sm_90a", 78, 232448, 60, 3600, 280),
     # The rate of mma.sync, which is all that the kernels use on SM100.
-    Gpu("b200", "sm_100a", 148, 232448, 126, 7000, 450),
+    Gpu("b200", "sm_100a", 148, 232448, 126, 7000, 450, bf16_share=1.2),
 )
 
 

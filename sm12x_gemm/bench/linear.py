@@ -14,6 +14,9 @@ from .benchmark import Benchmark, Entrant
 from .gemm import SWEEP_SHAPE, WEIGHT_SHAPES, Dense, Shape
 from .libraries import CUBLASLT, OURS
 
+# Those of dense models of 8 to 32 billion parameters.
+LAYER_SHAPES = ((4096, 4096), (24576, 4096), (4096, 12288), (5120, 25600))
+ROWS = (1, 4, 16, 32, 64, 256, 4096)
 ROUTER_SHAPES = ((256, 7168), (256, 2048), (64, 2048))
 # Both sides of each change of kernel for few tokens, and then steps of a half or more.
 SWEEP_ROWS = (1, 2, 4, 5, 8, 9, 16, 17, 32, 64, 128, 256, 384, 512, 768, 1024, 2048, 4096)
@@ -71,12 +74,15 @@ def sweep() -> list[Benchmark]:
 
 
 def _family(
-    format: str, shapes: tuple[Shape, ...] = WEIGHT_SHAPES, quantize_input: bool | None = None
+    format: str,
+    quantize_input: Quantising = None,
+    shapes: tuple[Shape, ...] = LAYER_SHAPES,
+    rows: tuple[int, ...] = ROWS,
 ) -> Callable[[], list[Benchmark]]:
-    return lambda: [Linear(m, n, k, format, quantize_input) for m in (1, 4, 16) for n, k in shapes]
+    return lambda: [Linear(m, n, k, format, quantize_input) for m in rows for n, k in shapes]
 
 
 FAMILIES = {f"linear-{name}": _family(name) for name in ("fp8", "fp8-rows", "mxfp4", "nvfp4")}
-FAMILIES["linear-fp8-a16"] = _family("fp8", quantize_input=False)
-FAMILIES["linear-mxfp4-a16"] = _family("mxfp4", quantize_input=False)
-FAMILIES["linear-bf16"] = _family("bf16", WEIGHT_SHAPES + ROUTER_SHAPES)
+FAMILIES |= {f"linear-{name}-a16": _family(name, False) for name in ("fp8", "mxfp4")}
+FAMILIES["linear-nvfp4-prefill"] = _family("nvfp4", "prefill")
+FAMILIES["linear-bf16"] = _family("bf16", None, WEIGHT_SHAPES + ROUTER_SHAPES, (1, 4, 16))

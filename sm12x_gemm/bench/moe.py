@@ -9,6 +9,7 @@ from typing import ClassVar
 import torch
 
 from .. import testing
+from ..base.formats import Quantising
 from ..testing.moe_cases import draw_ids
 from ..weights.schemes import Scheme
 from .benchmark import Benchmark
@@ -16,7 +17,7 @@ from .linear import SWEEP_ROWS
 
 # Experts, top-k, hidden size and width.
 LAYERS = ((256, 8, 2048, 512), (256, 8, 7168, 256), (256, 6, 4096, 1024))
-TOKENS = (1, 4, 16, 64, 2048)
+TOKENS = (1, 4, 16, 64, 256, 2048, 8192)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Moe(Benchmark):
     width: int
     format: str = "fp8"
     crowded: bool = False  # half of all slots go to one expert
+    quantize_input: Quantising = False
 
     @property
     def label(self) -> str:
@@ -56,9 +58,8 @@ class Moe(Benchmark):
         return round(weights) + 4 * self.tokens * self.hidden
 
     def draw(self) -> testing.MoeCase:
-        return testing.moe(
-            self.tokens, self.experts, self.top_k, self.hidden, self.width, self.device, self.weight_format
-        )
+        sizes = self.tokens, self.experts, self.top_k, self.hidden, self.width
+        return testing.moe(*sizes, self.device, self.weight_format, quantize_input=self.quantize_input)
 
     def make(self) -> testing.MoeCase:
         return replace(self.draw(), topk_ids=self._routing[0].to(self.device))
@@ -72,11 +73,12 @@ class Moe(Benchmark):
 
 def sweep() -> list[Benchmark]:
     layers = product(("fp8", "nvfp4"), (False, True))
-    return [Moe(tokens, *LAYERS[0], *layer) for layer in layers for tokens in SWEEP_ROWS]
+    return [Moe(tokens, *LAYERS[0], *layer) for layer in layers for tokens in (*SWEEP_ROWS, 8192)]
 
 
-def _family(format: str, crowded: bool = False) -> Callable[[], list[Benchmark]]:
-    return lambda: [Moe(tokens, *layer, format, crowded) for layer in LAYERS for tokens in TOKENS]
+def _family(format: str, crowded: bool = False, quantize_input: Quantising = False) -> Callable[[], list[Benchmark]]:
+    return lambda: [Moe(tokens, *layer, format, crowded, quantize_input) for layer in LAYERS for tokens in TOKENS]
 
 
 FAMILIES = {f"moe-{name}": _family(name) for name in ("fp8", "mxfp4", "nvfp4")} | {"moe-crowded": _family("fp8", True)}
+FAMILIES |= {f"moe-{name}-prefill": _family(name, False, "prefill") for name in ("fp8", "mxfp4", "nvfp4")}

@@ -24,7 +24,7 @@ def _spans(wanted: inputs.Inputs, gpu_runtime: runtime.Runtime, max_m: int) -> d
     for item in wanted.work(gpu_runtime.card, gpu_runtime.profile):
         if item.served and item.problem.is_tunable:
             if tuner.can_tune(item.problem):
-                spans[item.problem] = list(tuner.spans(item.problem, max_m))
+                spans[item.problem] = list(tuner.spans(item.problem, max_m, gpu_runtime.profile))
             else:
                 print(f"{item.problem.describe()}: this form of the call is not tuned")
     return spans

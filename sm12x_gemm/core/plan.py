@@ -41,6 +41,13 @@ class Plan:
         return 0
 
     @property
+    def most_in_sm(self) -> int | None:
+        """How many blocks may share an SM. Blocks with fixed shares of the work need a limit, or else a launch that
+        overlaps the kernel before it gives some SMs two shares and others none.
+        """
+        return None
+
+    @property
     def cluster(self) -> int:
         return 1
 

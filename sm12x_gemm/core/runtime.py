@@ -74,9 +74,13 @@ class Runtime:
     def target(self) -> Target:
         return Target(self.card.arch, self.card.is_sm12x and probe.block_scaled_mma_works(self.device, self.card.arch))
 
+    def _smem_bytes(self, plan: Plan) -> int:
+        """What a block asks for: the plan's own need, or enough that one more block than it allows would not fit."""
+        return max(plan.smem_bytes, self.card.block_smem_bytes(plan.most_in_sm + 1) + 128 if plan.most_in_sm else 0)
+
     def function(self, plan: Plan) -> Any:
         if plan not in self.functions:
-            self.functions[plan] = self.device.load(plan.source(self.target), build.cubin, plan.smem_bytes)
+            self.functions[plan] = self.device.load(plan.source(self.target), build.cubin, self._smem_bytes(plan))
         return self.functions[plan]
 
     def is_built(self, plan: Plan) -> bool:
@@ -89,7 +93,7 @@ class Runtime:
             self.function(plan)
 
     def launcher(self, plan: Plan, grid: int) -> Launcher:
-        return self.device.launcher(self.function(plan), grid, plan.threads, plan.smem_bytes, plan.cluster)
+        return self.device.launcher(self.function(plan), grid, plan.threads, self._smem_bytes(plan), plan.cluster)
 
 
 def current_device() -> torch.device:

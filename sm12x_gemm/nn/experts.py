@@ -1,30 +1,22 @@
 """The module of `moe`."""
 
 from collections.abc import Iterator
-from dataclasses import replace
-from math import gcd
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from ..base.encoding import FLOATS, require
-from ..base.formats import ScaleFormat
 from ..ops.moe.calls import moe
 from ..ops.moe.problem import ACTIVATIONS
 from ..weights.conversion import quantised
 from ..weights.schemes import TensorSpec, use_own_names
 from ..weights.weight import Weight
 from .formats import KeepsItsFormat, check_sizes, converted, scheme_named
+from .stacked import unstack
 
 # Each projection, and what Mixtral's and DeepSeek's own checkpoints call it.
 PROJECTIONS = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
-# gpt-oss stores its MXFP4 experts stacked, with the gate and up rows alternating.
-STACKED_NAMES = {
-    f"{half}_{name}": f"{projection}_{theirs}"
-    for half, projection in (("w13", "gate_up_proj"), ("w2", "down_proj"))
-    for name, theirs in (("weight", "blocks"), ("weight_scale", "scales"), ("bias", "bias"))
-}
 
 
 class Experts(KeepsItsFormat):
@@ -56,7 +48,7 @@ class Experts(KeepsItsFormat):
         activation: str = "silu",
         swiglu_limit: float | None = None,
         output_scale: float = 1.0,
-        quantize_input: bool = False,
+        quantize_input: bool | Literal["prefill"] = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
@@ -73,16 +65,14 @@ class Experts(KeepsItsFormat):
         self.num_experts, self.hidden_size, self.intermediate_size = num_experts, hidden_size, intermediate_size
         self.format, self.activation = format, activation
         self.swiglu_limit, self.output_scale, self.quantize_input = swiglu_limit, output_scale, quantize_input
-        # If the up rows start inside a block, the scales are repeated for smaller blocks.
-        side = gcd(scheme.block_rows, intermediate_size)
-        self._repeats = scheme.block_rows // side
-        if self._repeats > 1:
-            scheme = replace(scheme, scales=ScaleFormat("f32", side, side))
         self._names = tuple(scheme.tensors(0, 0))
         for half, n, k in (("w13", 2 * intermediate_size, hidden_size), ("w2", hidden_size, intermediate_size)):
             self.register_buffer(f"{half}_bias", None, persistent=False)
             for name, part in (scheme.tensors(n, k) | ({"bias": TensorSpec((n,), dtype)} if bias else {})).items():
                 shape = (num_experts, *(part.shape or (2,) * (half == "w13")))
+                if (half, name) == ("w13", "weight_scale_inv") and intermediate_size % scheme.block_rows:
+                    # The up rows would start inside a block, so each projection keeps blocks of its own.
+                    shape = (num_experts, 2, *scheme.tensors(intermediate_size, k)[name].shape)
                 zeros = torch.zeros(shape, dtype=part.dtype, device=device)
                 self.register_buffer(f"{half}_{name}", zeros, persistent=False)
 
@@ -112,7 +102,7 @@ class Experts(KeepsItsFormat):
                     made._store(f"{expert}.{projection}.{name}", tensor, expert, projection, name)
         for name, bias in biases.items():
             if bias is not None:
-                made._store_stacked(name, bias, name)
+                made.get_buffer(name).copy_(converted(name, bias, made.get_buffer(name)))
         return made
 
     def _weight(self, half: str) -> Weight:
@@ -146,33 +136,22 @@ class Experts(KeepsItsFormat):
         """Where one of a checkpoint's tensors lies in the stacked buffers."""
         if projection == "down_proj":
             return self.get_buffer(f"w2_{name}")[expert]
-        half = self._halves(self.get_buffer(f"w13_{name}")[expert])[projection == "up_proj"]
-        return half[0] if half.shape == (1,) else half
-
-    def _entry(self, expert: int, projection: str, name: str) -> Tensor:
-        place = self._place(expert, projection, name)
-        return place[:: self._repeats, :: self._repeats] if name == "weight_scale_inv" else place
+        both = self.get_buffer(f"w13_{name}")[expert]
+        if both.dim() == 3 or both.shape == (2,):
+            return both[int(projection == "up_proj")]
+        return self._halves(both)[projection == "up_proj"]
 
     def _entries(self) -> Iterator[tuple[int, str, str]]:
         names = (*self._names, *["bias"] * (self._buffers["w2_bias"] is not None))
         return ((expert, each, name) for expert in range(self.num_experts) for each in PROJECTIONS for name in names)
 
     def _store(self, key: str, given: Any, expert: int, projection: str, name: str) -> None:
-        place, entry = self._place(expert, projection, name), self._entry(expert, projection, name)
-        tensor = converted(key, given, entry, self._scheme.block_rows == 1)
-        if tensor.shape != place.shape:
-            tensor = tensor.repeat_interleave(self._repeats, 0).repeat_interleave(self._repeats, 1)
-            tensor = tensor[: place.shape[0], : place.shape[1]]
-        place.copy_(tensor)
-
-    def _store_stacked(self, key: str, given: Any, name: str) -> None:
-        own = self.get_buffer(name)
-        given = given.flatten(2) if isinstance(given, Tensor) and given.dim() == 4 else given
-        own.copy_(converted(key, given, own))
+        place = self._place(expert, projection, name)
+        place.copy_(converted(key, given, place, self._scheme.block_rows == 1))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for expert, projection, name in self._entries():
-            destination[f"{prefix}{expert}.{projection}.{name}"] = self._entry(expert, projection, name)
+            destination[f"{prefix}{expert}.{projection}.{name}"] = self._place(expert, projection, name)
 
     def _load_from_state_dict(  # type: ignore[override]
         self,
@@ -191,12 +170,10 @@ class Experts(KeepsItsFormat):
                 self._apply(lambda tensor: torch.zeros_like(tensor, device=device))
             self.to(device)
 
-        loaded = set()
-        if (self.format, self.activation) == ("mxfp4", "swigluoai"):
-            for name, theirs in STACKED_NAMES.items():
-                if self._buffers[name] is not None and prefix + theirs in state_dict:
-                    self._store_stacked(prefix + theirs, state_dict.pop(prefix + theirs), name)
-                    loaded.add(name)
+        # Only gpt-oss has tensors of this name, and its gate and up rows alternate.
+        if self.activation == "swigluoai" or f"{prefix}gate_up_proj_blocks" not in state_dict:
+            sizes = self.num_experts, self.hidden_size, self.intermediate_size
+            unstack(state_dict, prefix, self._scheme, sizes, self._halves)
         for key in own_keys:
             for projection, other in PROJECTIONS.items():
                 if f".{other}." in key[len(prefix) :]:
@@ -205,7 +182,7 @@ class Experts(KeepsItsFormat):
             use_own_names(state_dict, start := f"{prefix}{expert}.{projection}.", (name,))
             if start + name in state_dict:
                 self._store(start + name, state_dict.pop(start + name), expert, projection, name)
-            elif f"{'w2' if projection == 'down_proj' else 'w13'}_{name}" not in loaded:
+            else:
                 missing_keys.append(start + name)
         # What is left is reported as unexpected.
         super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, *rest)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -43,11 +44,22 @@ def linear_problems(
 
 
 def moe_problems(
-    gpu: Gpu, experts: int, top_k: int, hidden: int, width: int, scheme: Scheme, activation: str, dtype: torch.dtype
+    gpu: Gpu,
+    experts: int,
+    top_k: int,
+    hidden: int,
+    width: int,
+    scheme: Scheme,
+    activation: str,
+    dtype: torch.dtype,
+    quantize_input: Literal[False, "prefill"],
 ) -> list[Problem]:
     w13, w2 = scheme.on_meta((experts, 2 * width, hidden)), scheme.on_meta((experts, hidden, width))
     routing = _meta(torch.int32, 1, top_k), _meta(torch.float32, 1, top_k)
-    return _problems(lambda: moe(_meta(dtype, 1, hidden), w13, w2, *routing, activation=activation), gpu)
+    return _problems(
+        lambda: moe(_meta(dtype, 1, hidden), w13, w2, *routing, activation=activation, quantize_input=quantize_input),
+        gpu,
+    )
 
 
 def in_every_scale_type(scheme: Scheme) -> list[Scheme]:

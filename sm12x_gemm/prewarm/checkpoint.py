@@ -1,9 +1,10 @@
 """What `linear` and `moe` need for all of a model's weights, each in the format that its checkpoint gives it."""
 
-import warnings
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import product
 from math import gcd
+from typing import Literal
 
 import torch
 
@@ -12,8 +13,10 @@ from ..base.gpus import Gpu
 from ..base.integers import align, ceil_div
 from ..ops.gemm.problem import GemmProblem
 from ..ops.moe.problem import Activation
+from ..weights.crossing import quantize_input_for
 from ..weights.schemes import Scheme
 from .calls import in_every_scale_type, linear_problems, moe_problems
+from .config import NotUnderstoodError
 from .layers import Layer, Model
 from .quantisation import BF16, FP8_ROWS, FP8_TENSOR, MXFP4
 
@@ -40,7 +43,7 @@ def _modules(name: str) -> tuple[str, ...]:
 
 
 class Checkpoint:
-    """`every_form` adds the other types of block scales, and `quantize_input=False`."""
+    """`every_form` adds the other types of block scales, and both ways to treat the tokens."""
 
     def __init__(self, model: Model, every_form: bool, gpu: Gpu) -> None:
         self.gpu = gpu
@@ -53,11 +56,7 @@ class Checkpoint:
         """Weights whose sizes the calls refuse are left out, as they need no kernel."""
         found = [*self._linear(), *self._unquantised(), *self._experts()]
         if self.model.quantisation.formats - self._met:
-            warnings.warn(
-                f"{self.config.origin} has a quantised format for modules that prewarm does not know by name, so "
-                "nothing is built for linear and moe in that format. Pass --manifest FILE for them.",
-                stacklevel=1,
-            )
+            raise NotUnderstoodError(self.config, "it has a quantised format for modules that are not known by name")
         return found
 
     def _places(self, module: str) -> list[str]:
@@ -77,7 +76,13 @@ class Checkpoint:
 
     def _forms(self, name: str) -> Iterator[Scheme]:
         quantisation, modules = self.model.quantisation, _modules(name)
-        for form in dict.fromkeys(quantisation.of(place) for module in modules for place in self._places(module)):
+        if name == "experts" and self.model.has_mlp_beside_experts:
+            modules = ("experts.0.down_proj",)
+        named = [quantisation.of(place) for module in modules for place in self._places(module)]
+        if name == "experts" and quantisation.experts:
+            # A draft layer keeps the format that the checkpoint had before.
+            named = [quantisation.experts, *named[-1:] * bool(self.size("num_nextn_predict_layers", 0))]
+        for form in dict.fromkeys(named):
             if form is None:
                 continue
             self._met.add(form)
@@ -87,6 +92,11 @@ class Checkpoint:
             yield from typed if self.every_form else typed[: 1 + has_bytes]
             if form == FP8_TENSOR and len(modules) > 1:
                 yield FP8_ROWS  # each part that was fused keeps its own scale
+
+    def _wishes(self, form: Scheme) -> tuple[Literal[False, "prefill"], ...]:
+        """The values of `quantize_input` to build for: the plugins' for this checkpoint, or else both."""
+        declared = self.model.quantisation.quantises_tokens(form)
+        return ("prefill", False) if self.every_form else (quantize_input_for(declared),)
 
     def _linear(self) -> Iterator[Layer]:
         shapes = [
@@ -100,12 +110,10 @@ class Checkpoint:
             flags = ("attention_bias", "qkv_bias") if _modules(name)[0].startswith("self_attn") else ("mlp_bias",)
             biases = (False, True) if name != "lm_head" and any(map(self.config.fields.get, flags)) else (False,)
             for form in self._forms(name):
-                for bias in biases:
-                    for wish in (None, False) if self.every_form else (None,):
-                        for problem in linear_problems(
-                            self.gpu, n, k, form, self.dtype, bias=bias, quantize_input=wish
-                        ):
-                            yield Layer(name, problem)
+                # `linear`'s own default is "prefill" but for NVFP4, whatever the checkpoint declares.
+                for bias, wish in product(biases, dict.fromkeys((None, *self._wishes(form)))):
+                    for problem in linear_problems(self.gpu, n, k, form, self.dtype, bias=bias, quantize_input=wish):
+                        yield Layer(name, problem)
 
     def _small_weights(self) -> Iterator[tuple[str, int, torch.dtype]]:
         """Those that stay bf16 in every checkpoint, with their rows and the type of their results."""
@@ -144,13 +152,13 @@ class Checkpoint:
             return
         width, counts = self.model.expert_shards()
         for form in self._forms("experts"):
+            stored_forms = [form]
             if form.scales and form.scales.rows > 1:
-                # A block must not lie across two ranks, or across the gate and up rows, so its scale is repeated.
+                # An engine repeats the scale of a block that would lie across two ranks, or the gate and up rows.
                 side = max(32, gcd(width, form.scales.rows))
                 refined = replace(form, scales=ScaleFormat(form.scales.type, side, side))
-                form = MXFP4 if self.model.expert_type == "e2m1" else refined
-            for count in counts:
-                for problem in moe_problems(
-                    self.gpu, count, top_k, self.model.hidden, width, form, self._activation, self.dtype
-                ):
+                stored_forms = [MXFP4] if self.model.expert_type == "e2m1" else list(dict.fromkeys((refined, form)))
+            for count, each, wish in product(counts, stored_forms, self._wishes(form)):
+                sizes = count, top_k, self.model.hidden, width
+                for problem in moe_problems(self.gpu, *sizes, each, self._activation, self.dtype, wish):
                     yield Layer("experts", problem)

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from ..core import stored
 
 MAX_SIZE = 1 << 20
+QUANTISATION_FILE = "hf_quant_config.json"  # ModelOpt's, which may be all that names the format
 
 
 class NotUnderstoodError(ValueError):
@@ -61,12 +63,16 @@ class Config:
 def _download(model: str) -> Path:
     try:
         from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise ValueError(
             f"--model {model}: no such file or folder. If it is a Hugging Face id, run `pip install huggingface_hub`."
         ) from None
     try:
-        return Path(hf_hub_download(model, "config.json"))
+        path = Path(hf_hub_download(model, "config.json"))
+        with suppress(EntryNotFoundError):
+            hf_hub_download(model, QUANTISATION_FILE)  # it lands beside the other
+        return path
     except Exception as error:  # its errors have no common base, and differ between its versions
         reason = str(error).strip().partition("\n")[0]
         raise ValueError(f"--model {model}: no such file or folder, and Hugging Face answered: {reason}") from None
@@ -81,10 +87,23 @@ def _locate(model: str) -> Path:
     return _download(model) if is_id and not path.exists() else path
 
 
+def _read(path: Path) -> Config:
+    return Config(str(path), stored.parse_object(stored.read_text(path), path))
+
+
+def _quantisation(config: Config, path: Path) -> dict[str, Any]:
+    """The fields that describe the weights' formats, from all the places where checkpoints keep them."""
+    beside = path.with_name(QUANTISATION_FILE if path.name == "config.json" else f"{path.stem}.{QUANTISATION_FILE}")
+    sections = [_read(beside)] if beside.exists() else []
+    sections += [config.section("compression_config"), config.section("quantization_config")]
+    given = (part.fields for section in sections for part in (section, section.section("quantization")))
+    return {name: value for fields in given for name, value in fields.items() if value is not None}
+
+
 def load(model: str) -> Config:
     """`model` is a config.json, the folder that holds one, or a Hugging Face id."""
-    path = _locate(model)
-    outer = Config(str(path), stored.parse_object(stored.read_text(path), path))
+    outer = _read(path := _locate(model))
     # A multimodal model keeps its language model's sizes inside, and usually its quantisation outside.
     inner = outer.section("text_config").fields
-    return Config(outer.origin, outer.fields | {name: value for name, value in inner.items() if value is not None})
+    config = Config(outer.origin, outer.fields | {name: value for name, value in inner.items() if value is not None})
+    return Config(config.origin, config.fields | {"quantization_config": _quantisation(config, path)})

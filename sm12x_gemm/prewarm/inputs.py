@@ -75,12 +75,14 @@ def _through_linear(n: int, k: int, gpu: Gpu) -> Iterator[Work]:
 
 
 def _through_own_calls(model: Model, every_layout: bool, gpu: Gpu) -> list[Layer]:
-    """What `linear` and `moe` need. A model with unknown layers still gets the kernels of its known parts."""
+    """What `linear` and `moe` need. An unquantised model with unknown layers still gets its other kernels."""
     if not model.quantisation.is_known:
         return []
     try:
         return Checkpoint(model, every_layout, gpu).layers()
     except config.NotUnderstoodError as error:
+        if model.quantisation.formats:
+            raise  # building the rest would report success for a model whose own kernels are missing
         warnings.warn(f"nothing is built for linear and moe: {error}", stacklevel=1)
         return []
 

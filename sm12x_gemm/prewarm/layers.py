@@ -113,11 +113,16 @@ class Model:
             yield from self._linear("indexer.wq_b", width, self.size("q_lora_rank"))
 
     def _plain_attention(self, heads: int) -> Iterator[Layer]:
-        all_heads, tp = self.size("num_attention_heads"), self.parallel.tp
-        head = self.size("head_dim", max(1, self.hidden // all_heads))
         kv_field = "num_key_value_heads" if "num_key_value_heads" in self.config else "num_attention_heads"
+        head = self.size("head_dim", max(1, self.hidden // self.size("num_attention_heads")))
+        yield from self._attention_of(heads, head, kv_field)
+        if "global_head_dim" in self.config:  # Gemma 4's layers without a window have heads of their own
+            kv_field = "num_global_key_value_heads" if "num_global_key_value_heads" in self.config else kv_field
+            yield from self._attention_of(heads, self.size("global_head_dim"), kv_field)
+
+    def _attention_of(self, heads: int, head: int, kv_field: str) -> Iterator[Layer]:
         # Ranks share a key head when there are fewer of those than ranks.
-        kv_heads = self._share(kv_field) if tp % self.size(kv_field) else 1
+        kv_heads = self._share(kv_field) if self.parallel.tp % self.size(kv_field) else 1
         gated = self.config.fields.get("attn_output_gate", "linear_num_key_heads" in self.config)
         yield from self._linear("qkv_proj", (heads * (2 if gated else 1) + 2 * kv_heads) * head, self.hidden)
         yield from self._row_parallel("o_proj", heads * head)
@@ -156,6 +161,11 @@ class Model:
     def expert_count(self) -> int:
         return max(self.size(name, 0) for name in ("n_routed_experts", "num_experts", "num_local_experts"))
 
+    @property
+    def has_mlp_beside_experts(self) -> bool:
+        """As in Gemma 4, where the experts are a module of the layer itself."""
+        return bool(self.config.fields.get("enable_moe_block"))
+
     def _gated_mlp(self, name: str, field: str, count: int = 1) -> Iterator[Layer]:
         # With all three kinds of parallelism vLLM may split the tokens among the ranks instead of the weights.
         whole = [count * self.size(field)] * (self.parallel.ep and self.parallel.dp > 1 and self.parallel.tp > 1)
@@ -166,6 +176,7 @@ class Model:
     def _mlp(self) -> Iterator[Layer]:
         if (
             not self.expert_count
+            or self.has_mlp_beside_experts
             or self.size("first_k_dense_replace", 0)
             or self.size("decoder_sparse_step", 1) > 1
             or self.config.fields.get("moe_layer_freq") not in (None, 1)

@@ -26,7 +26,11 @@ _BY_NAME = {
     "nvfp4": NVFP4,
     "w4a16_nvfp4": NVFP4,
 }
+_WEIGHT_ONLY = ("mxfp4", "w4a16_mxfp4", "w4a16_nvfp4")
+# The names of formats that the library does not take. Their layers stay with the engine, and need no kernel.
+_OTHERS = re.compile(r".*(gptq|awq|int[48]|auto.round|bitsandbytes|gguf|hqq|torchao|quark|w4a8).*")
 _EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
+_NO_FORMAT = {"producer", "quantization", "kv_cache_quant_algo", "kv_cache_scheme", *_EXCLUSIONS}
 # What may stand before "layers" in a module's name.
 _ROOTS = ("model.", "model.language_model.", "language_model.model.")
 
@@ -40,6 +44,12 @@ def _in_blocks(config: Config, block: list[object]) -> Scheme:
     raise NotUnderstoodError(config, f"its scale blocks are {stored.show(block)}, not [128, 128], [32, 32] or [1, 32]")
 
 
+def _named(config: Config, name: str) -> Scheme | None:
+    if name not in _BY_NAME and not _OTHERS.fullmatch(name):
+        raise NotUnderstoodError(config, f"it is quantised, but names its format {stored.show(name)}, which is unknown")
+    return _BY_NAME.get(name)
+
+
 def _of_group(weights: Config) -> Scheme | None:
     """From the description that compressed-tensors gives a group's weights."""
     if weights.word("strategy") == "block":
@@ -50,6 +60,19 @@ def _of_group(weights: Config) -> Scheme | None:
     kind = weights.size("num_bits", 0), weights.fields.get("group_size")
     known = (((4, 16), NVFP4), ((4, 32), MXFP4), ((8, 32), MXFP8), ((8, None), plain), ((8, -1), plain))
     return next((form for each, form in known if each == kind), None)
+
+
+def _weight_only(section: Config, name: str) -> set[Scheme | None]:
+    """The formats whose modules all keep their tokens in 16 bits."""
+    listed, groups = section.section("quantized_layers"), section.section("config_groups")
+    names = {listed.section(module).word("quant_algo") for module in listed.fields} or {name}
+    kinds: set[tuple[Scheme | None, bool]] = {
+        (_BY_NAME[each], each in _WEIGHT_ONLY) for each in names if each in _BY_NAME
+    }
+    if not kinds:
+        every = map(groups.section, groups.fields)
+        kinds = {(_of_group(group.section("weights")), "input_activations" not in group) for group in every}
+    return {form for form, is_weight_only in kinds if is_weight_only and (form, False) not in kinds}
 
 
 class _Modules:
@@ -88,25 +111,35 @@ class Quantisation:
     def __init__(self, config: Config) -> None:
         section = config.section("quantization_config")
         self.is_ue8m0 = section.word("scale_fmt") == "ue8m0"
-        self._excluded = _Modules(config, (entry for name in _EXCLUSIONS for entry in section.items(name)))
         listed, groups = section.section("quantized_layers"), section.section("config_groups")
         name = section.word("quant_algo") or section.word("quant_method")
+        experts_name = section.word("moe_quant_algo")
         targets: dict[Scheme | None, list[object]] = {}
-        if listed.fields:
-            for module in listed.fields:
-                targets.setdefault(_BY_NAME.get(listed.section(module).word("quant_algo")), []).append(module)
-        elif "weight_block_size" in section:
+        exclusions: Iterable[str] = _EXCLUSIONS
+        if "weight_block_size" in section:
             targets[_in_blocks(config, section.items("weight_block_size"))] = ["Linear"]
+            if listed.fields or experts_name:
+                # ModelOpt has quantised the experts again. What it left out is still FP8.
+                exclusions = ("ignored_layers", "modules_to_not_convert")
+                names = (listed.section(module).word("quant_algo") for module in listed.fields if "experts" in module)
+                experts_name = experts_name or next(names, "")
+        elif listed.fields:
+            for module in listed.fields:
+                targets.setdefault(_named(config, listed.section(module).word("quant_algo")), []).append(module)
         elif groups.fields and name not in _BY_NAME:
             for group in map(groups.section, groups.fields):
                 targets.setdefault(_of_group(group.section("weights")), []).extend(group.items("targets") or ["Linear"])
-        elif section.fields:
-            targets[_BY_NAME.get(name)] = ["Linear"]
+        elif name or (not experts_name and section.fields.keys() - _NO_FORMAT):
+            targets[_named(config, name)] = ["Linear"]
+        self._excluded = _Modules(config, (entry for each in exclusions for entry in section.items(each)))
+        # The format of the routed experts, where the configuration names one for them alone.
+        self.experts = _named(config, experts_name) if experts_name else None
+        self._weight_only = _weight_only(section, name)
         # A group that names its modules wins over one that takes all.
         found = [(form, _Modules(config, entries)) for form, entries in targets.items()]
         self._targets = dict(sorted(found, key=lambda target: target[1].has_all))
         # These methods leave the output layer alone without saying so.
-        self._spares_head = not (listed.fields or groups.fields or "quant_algo" in section)
+        self._spares_head = not (listed.fields or groups.fields or "quant_algo" in section) or bool(self.block)
 
     @property
     def block(self) -> int | None:
@@ -117,12 +150,16 @@ class Quantisation:
     @property
     def formats(self) -> set[Scheme]:
         """The quantised formats that it has and the library takes."""
-        return {form for form in self._targets if form}
+        return {form for form in (*self._targets, self.experts) if form}
 
     @property
     def is_known(self) -> bool:
         """Whether it is unquantised, or has any format that the library takes."""
         return bool(self.formats) or not self._targets
+
+    def quantises_tokens(self, form: Scheme) -> bool:
+        """Whether any module of this format is declared to take quantised tokens."""
+        return form != BF16 and form not in self._weight_only
 
     def of(self, module: str) -> Scheme | None:
         """The format of a module such as "layers.3.mlp.down_proj", or None for one that the library does not take."""

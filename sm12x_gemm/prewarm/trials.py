@@ -5,7 +5,7 @@ The trials of attention, top-k and mHC have the model's own sizes, and so need n
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
@@ -14,8 +14,8 @@ from ..base.gpus import Gpu
 from ..core import survey
 from ..ops.linear.calls import linear
 from ..ops.moe.calls import moe
+from ..weights.crossing import quantize_input_for
 from ..weights.schemes import SCHEMES, Scheme
-from ..weights.tokens import quantize_input_for
 from .layers import Model
 from .layouts import Work
 
@@ -35,11 +35,11 @@ def _schemes(model: Model) -> tuple[list[Scheme], list[Scheme]]:
     return shared + [FP8_WITH_BYTES] * has_bytes, (shared + [SCHEMES["mxfp4"]] * has_mxfp4) * bool(model.expert_count)
 
 
-def _ways(call: Literal["linear", "moe"], schemes: list[Scheme]) -> Iterator[tuple[Scheme, Any]]:
+def _ways(schemes: list[Scheme]) -> Iterator[tuple[Scheme, Any]]:
     """Each scheme with its `quantize_input`. FP8 declares quantised tokens and bf16 does not, but FP4 may do either."""
     for scheme in schemes:
         for declares in {"fp8": [True], "bf16": [False]}.get(scheme.format.name, [True, False]):
-            yield scheme, quantize_input_for(call, scheme.format.name, declares)
+            yield scheme, quantize_input_for(declares)
 
 
 def trial_work(model: Model, gpu: Gpu) -> list[Work]:
@@ -50,9 +50,9 @@ def trial_work(model: Model, gpu: Gpu) -> list[Work]:
     of_linear, of_experts = _schemes(model)
 
     def calls() -> None:
-        for scheme, quantize_input in _ways("linear", of_linear):
+        for scheme, quantize_input in _ways(of_linear):
             linear(x, scheme.on_meta((PARTS * WIDTH, HIDDEN)), quantize_input=quantize_input)
-        for scheme, quantize_input in _ways("moe", of_experts):
+        for scheme, quantize_input in _ways(of_experts):
             w13, w2 = scheme.on_meta((EXPERTS, 2 * WIDTH, HIDDEN)), scheme.on_meta((EXPERTS, HIDDEN, WIDTH))
             moe(x, w13, w2, ids, weights, quantize_input=quantize_input)
 

@@ -6,8 +6,11 @@ from torch import Tensor
 from ..base import encoding
 from ..base.encoding import FP4_STORAGE, FP8
 from ..base.environment import environment
-from ..base.formats import FEW_TOKENS, Quantising
+from ..base.formats import Quantising
 from ..base.integers import ceil_div
+from ..core import runtime
+from ..weights.crossing import most_exact_rows, why_linear_cannot_quantise
+from ..weights.formats import format_of_tensors
 from ..weights.weight import Weight
 from .operands import dequantise
 
@@ -45,22 +48,65 @@ def dequantise_weight(
     return real if global_scale is None else real.mul_(global_scale.reshape(-1, 1))
 
 
-def quantises_at(rows: int, weight: tuple[Tensor, ...], quantize_input: Quantising) -> bool:
-    """What `quantize_input` means for a call with so many rows."""
-    if len(weight) == 1 or (quantize_input is None and weight[1].dtype == FP8):
+def scale_depth(weight: tuple[Tensor, ...]) -> int:
+    """The elements along K that share a scale, or 128 if whole rows do."""
+    (values, scales, *_), k = weight, format_of_tensors(*weight[:2]).size(weight[0])[1]
+    columns = scales.shape[-1] if scales.dim() >= values.dim() and not is_by_row(weight) else ceil_div(k, 128)
+    each = 4 if scales.dtype == torch.int32 else 1
+    return next((depth for depth in (128, 32, 64, 16) if ceil_div(k, depth * each) == columns), 128)
+
+
+def is_by_row(weight: tuple[Tensor, ...]) -> bool:
+    """Whether a float32 scale covers each row of the weight, or more than that."""
+    values, scales, *_ = weight
+    shape, n = scales.shape[values.dim() - 2 :], values.shape[-2]
+    return scales.dtype == torch.float32 and (len(shape) < 2 or shape in ((1, 1), (n, 1)))
+
+
+def most_exact_rows_on(device: torch.device, weight: tuple[Tensor, ...]) -> int | None:
+    """The crossing of "prefill" on the card that holds the tensors. Any other device keeps tokens in 16 bits."""
+    if len(weight) == 1 or (device.type != "cuda" and device not in runtime.runtimes):
+        return None
+    most = most_exact_rows(format_of_tensors(*weight[:2]), scale_depth(weight), runtime.runtime_for(device).gpu)
+    return 0 if most and environment().batch_invariant else most
+
+
+def quantises_at(x: Tensor, weight: tuple[Tensor, ...], quantize_input: Quantising) -> bool:
+    """What `quantize_input` means for a call of `linear`."""
+    if len(weight) == 1 or isinstance(quantize_input, bool) or (quantize_input is None and weight[1].dtype == FP8):
+        return len(weight) > 1 and bool(quantize_input)
+    if why_linear_cannot_quantise(format_of_tensors(*weight[:2]), scale_depth(weight), x.shape[-1]):
         return False
-    return quantize_input if isinstance(quantize_input, bool) else rows > FEW_TOKENS or environment().batch_invariant
+    most = most_exact_rows_on(x.device, weight)
+    return most is not None and x.shape[:-1].numel() > most
 
 
-def linear_input(x: Tensor, weight_scales: Tensor | None, quantize_input: bool) -> Tensor:
-    """What a linear layer multiplies, as rows in float64: x, or x as FP8 or NVFP4 holds it."""
+def as_quantised(rows: Tensor, to_nvfp4: bool, by_row: bool) -> Tensor:
+    """The float64 values that rows keep in FP8 or NVFP4, with a float32 scale for each row or each 128 elements."""
+    k = rows.shape[1]
+    blocks = rows if by_row else torch.nn.functional.pad(rows, (0, -k % 128)).view(-1, 128)
+    if to_nvfp4:
+        kept = dequantise(encoding.matrix_to_nvfp4(blocks, by_row=True))
+    else:
+        values, scales = encoding.scale_down(blocks, 1, blocks.shape[1], encoding.FP8_MAX, False, encoding.LAYER_FLOOR)
+        kept = values.to(FP8).double() * scales
+    return kept.reshape(len(rows), -1)[:, :k]
+
+
+def linear_input(x: Tensor, weight_scales: Tensor | None, quantize_input: bool, by_row: bool = False) -> Tensor:
+    """What a linear layer multiplies, as rows in float64: x, or x as FP8 or NVFP4 holds it.
+
+    `by_row` says that the weight has a scale for each row, or one in all. FP8 tokens then have one for each row too.
+    """
     rows = x.reshape(x.shape[:-1].numel(), x.shape[-1])
     if not quantize_input or weight_scales is None or not rows.numel():
         return rows.double()
-    if weight_scales.dtype == FP8:
-        return dequantise(encoding.matrix_to_nvfp4(rows, by_row=True))
-    values, scales = encoding.scale_down(rows, 1, 128, encoding.FP8_MAX, False, encoding.LAYER_FLOOR)
-    return dequantise((values.to(FP8), scales), (1, 128))
+    to_nvfp4 = weight_scales.dtype == FP8
+    return as_quantised(rows, to_nvfp4, to_nvfp4 or by_row)
+
+
+def multiplied_tokens(x: Tensor, weight: tuple[Tensor, ...], quantises: bool) -> Tensor:
+    return linear_input(x, weight[1], True, is_by_row(weight)) if quantises else linear_input(x, None, False)
 
 
 def linear(
@@ -77,6 +123,5 @@ def linear(
     """x @ weight.T + bias."""
     parts = (*tensors_of(weight), *(each for each in (weight_scales, global_scale) if each is not None))
     out = x.new_empty((*x.shape[:-1], len(parts[0])), dtype=out_dtype) if out is None else out
-    quantises = quantises_at(x.shape[:-1].numel(), parts, quantize_input)
-    product = linear_input(x, parts[1] if quantises else None, quantises) @ dequantise_weight(*parts).T
+    product = multiplied_tokens(x, parts, quantises_at(x, parts, quantize_input)) @ dequantise_weight(*parts).T
     return out.copy_((product if bias is None else product + bias.to(out.dtype)).view(out.shape))

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
-from ..reference.linear_layer import quantises_at
+from ..reference.linear_layer import multiplied_tokens, quantises_at
 from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes, covering
 from .checker import Core, Guarded, Mismatch, check, core_for
@@ -34,9 +34,8 @@ class LinearCase(Case):
         return [self.output.tensor]
 
     def _check_rows(self, rows: Tensor | slice, core: Core) -> float:
-        out, scales = self.output.tensor[rows], self.weight[1] if len(self.weight) > 1 else None
-        quantises = quantises_at(len(self.x), self.weight, self.options.get("quantize_input"))
-        x = reference.linear_input(self.x[rows], scales, quantises)
+        out, quantises = self.output.tensor[rows], quantises_at(self.x, self.weight, self.options.get("quantize_input"))
+        x = multiplied_tokens(self.x[rows], self.weight, quantises)
         weight = reference.dequantise_weight(*self.weight)
         exact, magnitude = x @ weight.T, x.abs() @ weight.abs_().T
         if (bias := self.options.get("bias")) is not None:
@@ -82,4 +81,9 @@ def samples(sizes: Sizes) -> Samples:
             made[f"linear, {rows} rows, {name}"] = partial(linear, rows, sizes.n, sizes.k, form=WEIGHT_FORMATS[name])
     shape = sizes.many_rows, sizes.n, align(sizes.k, 64)
     made["linear, quantised to NVFP4"] = partial(linear, *shape, form=WEIGHT_FORMATS["nvfp4"], quantize_input=True)
+    made["linear, quantised by row"] = partial(linear, *shape, form=WEIGHT_FORMATS["fp8-rows"], quantize_input=True)
+    # So few rows of a weight with so long a K are cut into parts.
+    made["linear, long rows"] = partial(linear, 24, 8, 16384, form=WEIGHT_FORMATS["nvfp4"])
+    # One row of a weight with a short K goes straight to registers.
+    made["linear, short rows"] = partial(linear, 1, sizes.n, 352)
     return made

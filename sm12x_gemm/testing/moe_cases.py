@@ -10,17 +10,19 @@ from torch import Tensor
 from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
+from ..reference.expert_layer import quantises_slots
 from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes
-from .checker import Core, Guarded, Mismatch
+from .checker import Core, Guarded, Mismatch, core_for
 from .inputs import Random
 from .weights import WEIGHT_FORMATS, draw_weight
 
 # Values are rounded to 16 bits up to three times: after the activation, after the second product and at the end.
 # These are allowed, as shares of a token's root mean square: over all tokens, in one token, and in one element.
 MEAN_ERROR, TOKEN_ERROR, ELEMENT_ERROR = 5e-3, 1e-2, 4e-2
-# A value that lies on the edge between two FP4 codes may go either way. That is rare, so the mean is as strict.
-QUANTISED_SLACK = 10
+# A value that lies on the edge between two FP8 or FP4 codes may go either way. That is rare, so the mean is as strict,
+# except after Hopper's FP8 MMA, whose sums are less exact. Quantising itself costs over 0.03.
+QUANTISED_SLACK, WGMMA_MEAN_ERROR = 10, 1.5e-2
 
 
 @dataclass
@@ -53,9 +55,12 @@ class MoeCase(Case):
         error, size = self.output.tensor - exact, exact.square().mean(1, keepdim=True).sqrt()
         shares = torch.where(error == 0, 0, error.abs() / size).nan_to_num_(torch.inf, torch.inf)
         by_token = shares.square().mean(1).sqrt()
-        slack = QUANTISED_SLACK if self.options.get("quantize_input") else 1
+        wish, expert_map = self.options.get("quantize_input", False), self.options.get("expert_map")
+        quantises = quantises_slots(self.topk_ids, self.w13, self.w2, expert_map, wish)
+        slack = QUANTISED_SLACK if quantises else 1
+        is_wgmma = quantises and core_for(self.x.device) == "wgmma"
         used = (
-            by_token.mean() / MEAN_ERROR,
+            by_token.mean() / (WGMMA_MEAN_ERROR if is_wgmma else MEAN_ERROR),
             by_token.max() / TOKEN_ERROR / slack,
             shares.max() / ELEMENT_ERROR / slack,
         )
@@ -119,8 +124,9 @@ def samples(sizes: Sizes) -> Samples:
         for rows in (sizes.few_rows, sizes.many_rows)
         for name in ("fp8", "mxfp4", "nvfp4")
     }
-    # Only with many columns does a block serve all tokens.
-    made["moe, many columns"] = partial(moe, 9, 3, 2, 2048, 32)
-    shape = sizes.many_rows, 5, 2, align(hidden, 64), align(width, 64)
-    made["moe, quantised tokens"] = partial(moe, *shape, form=WEIGHT_FORMATS["nvfp4"], quantize_input=True)
+    # Only with many columns and shared experts does a block serve all tokens.
+    made["moe, many columns"] = partial(moe, 9, 8, 8, 1024, 32)
+    for name in ("fp8", "mxfp4", "nvfp4"):
+        shape, form = (sizes.many_rows, 5, 2, hidden, width), WEIGHT_FORMATS[name]
+        made[f"moe, quantised tokens, {name}"] = partial(moe, *shape, form=form, quantize_input=True)
     return made

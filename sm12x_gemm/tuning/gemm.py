@@ -7,10 +7,12 @@ from functools import partial
 import torch
 
 from .. import testing
+from ..base.gpus import Gpu
 from ..base.settings import get_theoretical_mk_alignment_for_contiguous_layout
 from ..bench.benchmark import Benchmark
 from ..bench.gemm import Gemm, Routed
 from ..bench.libraries import Library
+from ..bench.linear import Linear
 from ..ops.gemm.plan import is_contiguous
 from ..ops.gemm.problem import GemmProblem
 from . import tuner
@@ -42,7 +44,7 @@ def _live_rows(problem: GemmProblem) -> int:
 
 
 @tuner.spans.register
-def _spans(problem: GemmProblem, max_m: int) -> Iterator[Span]:
+def _spans(problem: GemmProblem, max_m: int, gpu: Gpu) -> Iterator[Span]:
     if not is_contiguous(problem):
         yield from doubling(problem, 1, min(max_m, MAX_MASKED_ROWS) if problem.grouping == "masked" else max_m)
         return
@@ -94,6 +96,8 @@ class _EqualGroups(_InFormats):
 
 @tuner.benchmark_for.register
 def _benchmark_for(problem: GemmProblem, device: torch.device) -> Benchmark:
+    if problem.whole_rows:  # only `linear` sends these
+        return Linear(problem.m, problem.n, problem.k, "fp8-rows", True, device=device)
     if not is_contiguous(problem):
         return _EqualGroups(problem.n, problem.k, problem=problem, device=device)
     live, psum = _live_rows(problem), problem.grouping == "psum"

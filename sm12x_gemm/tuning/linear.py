@@ -1,16 +1,16 @@
 """Which linear layers are tuned, over which ranges of rows, and on which operands."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 
-from ..base.formats import FEW_TOKENS, Quantising
+from ..base.formats import Quantising
+from ..base.gpus import Gpu
 from ..bench.benchmark import Benchmark
 from ..bench.linear import Linear
 from ..ops.linear.problem import LinearProblem
 from ..ops.matmul.matrix import Matrix
-from ..ops.matmul.operand import could_have_whole_scales
 from ..ops.moe.problem import MoeProblem
 from ..weights.schemes import Scheme
 from . import tuner
@@ -22,7 +22,7 @@ def format_of(matrix: Matrix) -> Scheme:
 
 def has_usual_scales(problem: LinearProblem | MoeProblem) -> bool:
     """Whether the scales of the problem are contiguous, as those of the timed cases are."""
-    return problem.whole_scales == could_have_whole_scales(problem.matrix)
+    return problem.whole_scales == problem.matrix.could_have_whole_scales
 
 
 @dataclass(frozen=True)
@@ -49,5 +49,9 @@ def _benchmark_for(problem: LinearProblem, device: torch.device) -> Benchmark:
 
 
 @tuner.spans.register
-def _spans(problem: LinearProblem, max_m: int) -> Iterator[tuner.Span]:
-    return tuner.doubling(problem, 1, min(max_m, FEW_TOKENS) if problem.only_few else max_m)
+def _spans(problem: LinearProblem, max_m: int, gpu: Gpu) -> Iterator[tuner.Span]:
+    """Rows beyond the crossing are another problem's, so the last range may end early."""
+    most = problem.most_rows(gpu)
+    for span in tuner.doubling(problem, 1, min(max_m, most)):
+        top = min(span.top.m, most)
+        yield tuner.Span(replace(problem, m=top), range(span.rows[0], top + 1))

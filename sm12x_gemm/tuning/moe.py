@@ -41,4 +41,5 @@ def _can_tune(problem: MoeProblem) -> bool:
 def _benchmark_for(problem: MoeProblem, device: torch.device) -> Benchmark:
     n, k = problem.matrix.n, problem.matrix.k
     hidden, width = (k, n // 2) if problem.activation else (n, k)
-    return _ForProblem(problem.m, problem.experts, problem.top_k, hidden, width, problem=problem, device=device)
+    sizes = problem.m, problem.experts, problem.top_k, hidden, width
+    return _ForProblem(*sizes, quantize_input=problem.quantised, problem=problem, device=device)

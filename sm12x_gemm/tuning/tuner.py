@@ -52,7 +52,7 @@ def can_tune(problem: Problem) -> bool:
 
 
 @singledispatch
-def spans(problem: Problem, max_m: int) -> Iterator[Span]:
+def spans(problem: Problem, max_m: int, gpu: Gpu) -> Iterator[Span]:
     """The ranges that are tuned apart, for steps of up to `max_m` tokens."""
     return doubling(problem, 1, max_m)
 

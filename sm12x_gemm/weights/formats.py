@@ -26,6 +26,11 @@ class Format:
     has_global_scale: bool = False  # a format without one may have a single scale for a row or for the weight
     token_type: ValueType | None = None  # what `quantize_input` makes of the tokens
 
+    @property
+    def template(self) -> str:
+        """The CUDA that widens its values."""
+        return f"matmul/formats/{self.name}.cuh"
+
     def size(self, values: Tensor) -> tuple[int, int]:
         """N and K."""
         return values.shape[-2], values.shape[-1] * max(1, 8 // self.bits)

@@ -25,20 +25,16 @@ DEVICE void wgmma_{{ name }}(float (&d)[WGMMA_N / 8][4], u64 a, u64 b, bool add)
 }
 
 /*% endfor %*/
-// The same with a in registers, laid out as for mma.sync.
-DEVICE void wgmma_bf16(float (&d)[WGMMA_N / 8][4], const u32 (&a)[4], u64 b, bool add) {
-    asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %{{ count + 5 }}, 0;\n"
-                 "wgmma.mma_async.sync.aligned.m64n{{ plan.wgmma_n }}k16.f32.bf16.bf16 {%{{ range(count) | join(", %") }}}, "
-                 "{%{{ range(count, count + 4) | join(", %") }}}, %{{ count + 4 }}, add, 1, 1, 0;\n }"
-                 : /*% for i in range(count) %*/"+f"(d[{{ i // 4 }}][{{ i % 4 }}]){{ "" if loop.last else ", " }}/*% endfor %*/
-
-                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(add)) : "memory");
-}
-
 // Keeps the compiler from moving uses of d across the asynchronous MMAs that write it.
 DEVICE void pin(float (&d)[WGMMA_N / 8][4]) {
 #pragma unroll
     for (int i = 0; i < WGMMA_N / 2; ++i) asm volatile("" : "+f"(d[i / 4][i % 4]) :: "memory");
+}
+
+// Closes a group of MMAs, and waits for all but the last PENDING groups.
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> DEVICE void wgmma_wait_groups() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
 }
 
 // Starts STEPS MMAs along K as one group. The whole warpgroup calls it.
@@ -53,24 +49,42 @@ template <bool BF16_, int STEPS> DEVICE void wgmma_start(float (&d)[WGMMA_N / 8]
         if constexpr (BF16_) wgmma_bf16(d, from_a, from_b, add || step);
         else wgmma_e4m3(d, from_a, from_b, add || step);
     }
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    wgmma_commit();
 }
 
-// Starts d = a b^T in bf16, 128 elements deep, as one group. b is two tiles, one after the other.
-DEVICE void wgmma_start_from_registers(float (&d)[WGMMA_N / 8][4], u32 (&a)[8][4], u32 b) {
+// The same MMA with a in registers, laid out as for mma.sync, on the first COUNT x 8 columns of d[][tile].
+template <int COUNT, int ROOM, int TILES_>
+DEVICE void wgmma_from_registers(float (&d)[ROOM][TILES_][4], int tile, const u32 (&a)[4], u32 b, bool add) {
+/*% for n in plan.heights | default(()) %*/
+/*% set type = plan.tokens.type if plan.tokens else plan.matrix.x_type %*/
+/*% set count = n // 2 %*/
+    if constexpr (8 * COUNT == {{ n }})
+        asm volatile("{\n .reg .pred add;\n setp.ne.b32 add, %{{ count + 5 }}, 0;\n"
+                     "wgmma.mma_async.sync.aligned.m64n{{ n }}k{{ 32 if plan.tokens else 16 }}.f32.{{ type }}.{{ type }} "
+                     "{%{{ range(count) | join(", %") }}}, {%{{ range(count, count + 4) | join(", %") }}}, "
+                     "%{{ count + 4 }}, add, 1, 1{{ "" if plan.tokens else ", 0" }};\n }"
+                     : /*% for i in range(count) %*/"+f"(d[{{ i // 4 }}][tile][{{ i % 4 }}]){{ "" if loop.last else ", " }}/*% endfor %*/
+
+                     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(DESCRIPTOR_HIGH | b), "r"(int(add)) : "memory");
+/*% endfor %*/
+}
+
+// Comes between the last write to these fragments and the MMAs that read them.
+template <int STEPS> DEVICE void wgmma_fence(u32 (&a)[STEPS][4]) {
 #pragma unroll
-    for (int i = 0; i < 32; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]) :: "memory");
-    pin(d);
+    for (int i = 0; i < 4 * STEPS; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]) :: "memory");
     asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// As pin(), for the sums of wgmma_from_registers().
+template <int COUNT, int ROOM, int TILES_> DEVICE void pin_sums(float (&d)[ROOM][TILES_][4]) {
 #pragma unroll
-    for (int step = 0; step < 8; ++step)
-        wgmma_bf16(d, a[step], DESCRIPTOR_HIGH | (b + step / 4 * WGMMA_N * 8 + step % 4 * 2), step);
-    asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+    for (int i = 0; i < COUNT * TILES_ * 4; ++i) asm volatile("" : "+f"(d[i / 4 / TILES_][i / 4 % TILES_][i % 4]) :: "memory");
 }
 
 // Waits for all but the last PENDING groups; d is the one that is then needed.
 template <int PENDING> DEVICE void wgmma_wait(float (&d)[WGMMA_N / 8][4]) {
-    asm volatile("wgmma.wait_group.sync.aligned %0;" :: "n"(PENDING) : "memory");
+    wgmma_wait_groups<PENDING>();
     pin(d);
 }
 

@@ -93,6 +93,9 @@ DEVICE void mma_scaled_fp4(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], 
     else twin_mxf4(d, a, b, sfa, sfb);
 }
 
+// The instruction has no sign for a scale. Of these four, a negative one becomes NaN, so that it cannot pass unnoticed.
+DEVICE u32 unsigned_or_nan(u32 word) { return (word | prmt_or_sign(word, 0, 0xba98)) & 0x7f7f7f7f; }
+
 DEVICE void mma_scaled_nvfp4(float (&d)[4], const u32 (&a)[4], const u32 (&b)[2], u32 sfa, u32 sfb) {
     if constexpr (BLOCK_SCALED) mma_nvf4(d, a, b, sfa, sfb);
     else twin_nvf4(d, a, b, sfa, sfb);

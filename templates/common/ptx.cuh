@@ -43,6 +43,21 @@ DEVICE u32 prmt_or_sign(u32 a, u32 b, u32 selector) {
     return result;
 }
 
+// The bits of a where `mask` is set, and of b elsewhere. Spelt in C++, the compiler would split it among later masks.
+DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0xe4;" : "=r"(result) : "r"(a), "r"(b), "r"(mask));
+    return result;
+}
+
+// One half of a pair, twice. Unlike a prmt(), it costs nothing as an operand of a 16-bit multiply.
+DEVICE u32 in_both_halves(u32 pair, int half) {
+    u16 low, high;
+    asm("mov.b32 {%0, %1}, %2;" : "=h"(low), "=h"(high) : "r"(pair));
+    asm("mov.b32 %0, {%1, %1};" : "=r"(pair) : "h"(half ? high : low));
+    return pair;
+}
+
 DEVICE u32 cvt_bf16x2(float low, float high) {
     u32 packed;
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(packed) : "f"(high), "f"(low));
@@ -168,10 +183,12 @@ DEVICE void add_to_pair(float* p, const float (&values)[2]) {
 }
 
 // Passes L1 by, whose copy may be stale until griddep_wait().
-DEVICE int load_from_l2(const int* p) {
-    int value;
-    asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
-    return value;
+template <class T> DEVICE T load_from_l2(const T* p) {
+    static_assert(sizeof(T) == 2 || sizeof(T) == 4);
+    u32 value;
+    if constexpr (sizeof(T) == 4) asm volatile("ld.global.cg.b32 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+    else asm volatile("ld.global.cg.u16 %0, [%1];" : "=r"(value) : "l"(p) : "memory");
+    return T(value);
 }
 
 // Starts a copy of 4, 8 or 16 bytes to shared memory. Unless `real`, it reads nothing and writes zeros.
@@ -182,6 +199,12 @@ template <int BYTES> DEVICE void cp_async(void* to, const void* from, bool real 
     else
         asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;"
                      :: "r"(shared_address(to)), "l"(from), "n"(BYTES), "r"(real ? BYTES : 0) : "memory");
+}
+
+// The same for a word of which only the first `bytes` are read.
+DEVICE void cp_async_part(void* to, const void* from, u32 bytes) {
+    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;"
+                 :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
 // Closes a group of this thread's copies, and waits until all but its last PENDING groups have landed.

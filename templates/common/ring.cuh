@@ -40,7 +40,7 @@ template <int SLOTS> struct Ring {
     }
 };
 
-// Where TMA's swizzle puts 16-byte chunk `chunk` of row `row`, in a tile whose rows are ROW_BYTES (64 or 128) long.
+// Where TMA's swizzle puts 16-byte chunk `chunk` of row `row`, in a tile whose rows are ROW_BYTES (32 to 128) long.
 template <int ROW_BYTES> DEVICE int swizzled(int row, int chunk) {
-    return row * ROW_BYTES + ((chunk ^ (ROW_BYTES == 128 ? row & 7 : row >> 1 & 3)) << 4);
+    return row * ROW_BYTES + ((chunk ^ (ROW_BYTES == 128 ? row & 7 : ROW_BYTES == 64 ? row >> 1 & 3 : row >> 2 & 1)) << 4);
 }

@@ -13,7 +13,7 @@ constexpr bool REGULAR = GROUPING != Grouping::masked && GROUPING != Grouping::i
 constexpr Float OUT = Float::{{ plan.gemm.out_type }};
 constexpr bool ACCUMULATE = {{ plan.gemm.accumulate }}, ALIGNED = {{ plan.gemm.aligned }};
 constexpr bool FP4 = {{ plan.gemm.b_type == "e2m1" }}, BF16 = {{ plan.gemm.b_type == "bf16" }};
-constexpr bool A_FP4 = {{ plan.gemm.a_fp4 }}, NVFP4 = {{ plan.gemm.is_nvfp4 }};
+constexpr bool A_FP4 = {{ plan.gemm.a_fp4 }}, NVFP4 = {{ plan.gemm.is_nvfp4 }}, WHOLE_ROWS = {{ plan.gemm.whole_rows }};
 
 // A K block is 128 elements, or 64 of bf16.
 constexpr int K_BLOCKS = ceil_div(K, BF16 ? 64 : 128), A_BLOCK_BYTES = A_FP4 ? 64 : 128, B_BLOCK_BYTES = FP4 ? 64 : 128;

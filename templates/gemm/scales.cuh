@@ -81,8 +81,6 @@ template <> struct Scales<ScaleType::e4m3, 1, 16> {
         raw[1] = load(reinterpret_cast<const u32*>(first) + (K % 128 == 0 || block < K / 128));
     }
 
-    // The instruction has no sign for a scale. A negative one becomes NaN, so that it cannot pass unnoticed.
-    static DEVICE u32 unsigned_or_nan(u32 word) { return (word | prmt_or_sign(word, 0, 0xba98)) & 0x7f7f7f7f; }
     DEVICE Bytes bytes(int) const { return {unsigned_or_nan(raw[0]), unsigned_or_nan(raw[1])}; }
 };
 

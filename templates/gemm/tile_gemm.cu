@@ -73,6 +73,19 @@ struct Accumulator {
     DEVICE int row(int i) const { return (i * WARPS_M + warp_m) * 16; }
 };
 
+// Scales that are the same all along K multiply the finished sums, as the last stage's notes have them.
+DEVICE void scale_whole_rows(Accumulator& acc, const Notes& notes) {
+    constexpr int SPAN = StagedB::SPAN;
+    const auto* rows = reinterpret_cast<const float*>(notes.a.entries) + acc.row(0) + quad();
+    const auto* columns = reinterpret_cast<const float*>(notes.b.entries) + (acc.column + 2 * in_quad()) / SPAN;
+#pragma unroll
+    for (int at = 0; at < 4 * TILES_M * TILES_N; ++at) {
+        const int e = at % 4, i = at / 4 % TILES_M, j = at / 4 / TILES_M;
+        float& sum = acc.sums[i][j][e];
+        sum = sum * rows[i * 16 * WARPS_M + e / 2 * 8] * columns[(8 * j + e % 2) / SPAN];
+    }
+}
+
 // Where a K block lies in the tensor maps: its number within a row, and the matrices of A and B that hold it.
 struct Place { int block, a_matrix, b_matrix; };
 

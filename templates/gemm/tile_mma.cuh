@@ -14,7 +14,8 @@ using ScaleBytes = Choose<NVFP4, Words<2>, u32>::Type;
 DEVICE float float_at(const void* entry) { return *static_cast<const float*>(entry); }
 
 DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Notes& notes, const Ring<STAGES>& ring) {
-    constexpr int SCALES_A = StagedA::IN_SOFTWARE, SCALES_B = StagedB::IN_SOFTWARE, SPAN = StagedB::SPAN;
+    constexpr int SCALES_A = WHOLE_ROWS ? 0 : StagedA::IN_SOFTWARE, SCALES_B = WHOLE_ROWS ? 0 : StagedB::IN_SOFTWARE;
+    constexpr int SPAN = StagedB::SPAN;
     const auto* rows_scales = notes.a.entries + acc.row(0) + quad();
     const int own_column = HARDWARE_B ? quad() : 2 * in_quad();
     const auto* columns_scales = notes.b.entries + acc.column / SPAN + (SPAN == 1 ? own_column : 0);
@@ -50,7 +51,7 @@ DEVICE void multiply_stage(Accumulator& acc, const Operands& operands, const Not
                 }
             }
         }
-        if (j == TILES_N - 1) ring.release();
+        if (j == TILES_N - 1 && !WHOLE_ROWS) ring.release();
 #pragma unroll
         for (int i = 0; i < TILES_M; ++i) {
             const auto mma = [&](float (&d)[4], auto step) {
@@ -69,6 +70,7 @@ DEVICE void multiply(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring,
     for (int block = k.first(); block < k.end(); ++block, ring.advance()) {
         ring.wait_full();
         if (live) multiply_stage(acc, shared.operands[ring.slot], shared.notes[ring.slot], ring);
-        else ring.release();
+        if (WHOLE_ROWS && block == k.end() - 1) scale_whole_rows(acc, shared.notes[ring.slot]);
+        if (WHOLE_ROWS || !live) ring.release();
     }
 }

@@ -94,10 +94,39 @@ DEVICE void multiply_strips(Accumulator& acc, const Shared& shared, Ring<STAGES>
     }
 }
 
+// With scales of whole rows, the sums stay in the tensor cores for a few stages. Those keep only 13 bits, so not longer.
+DEVICE void multiply_whole_rows(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring, const KRange& k) {
+    const Descriptors from(shared, acc);
+    int left = k.end() - k.first();
+    const auto add_stages = [&](auto count) {
+        float product[TILES_N][4];
+        int slot = 0;
+#pragma unroll
+        for (int s = 0; s < count.value; ++s, ring.advance()) {
+            ring.wait_full();
+            from.start(product, ring.slot, 0, s > 0);
+            if (s) wgmma_wait_groups<1>(), release(&ring.barriers.empty[slot]);
+            slot = ring.slot;
+        }
+        Mbarrier* const in_use = &ring.barriers.empty[slot];
+        wgmma_wait<0>(product);
+        left -= count.value;
+        if (left) release(in_use);
+#pragma unroll
+        for (int e = 0; e < 4 * TILES_N; ++e) acc.sums[0][e / 4][e % 4] += product[e / 4][e % 4];
+        if (!left) scale_whole_rows(acc, shared.notes[slot]), release(in_use);
+    };
+#pragma unroll 1
+    while (left >= 4) add_stages(Int<4>());
+#pragma unroll 1
+    while (left) add_stages(Int<1>());
+}
+
 // Each number of live strips has its own loop: any branch between two MMAs leaves the tensor cores idle.
 DEVICE void multiply(Accumulator& acc, const Shared& shared, Ring<STAGES>& ring, const KRange& k, int rows) {
     static_assert(TILES_M <= 2);
-    if (acc.row(TILES_M - 1) / 64 * 64 < rows) multiply_strips<TILES_M>(acc, shared, ring, k);
+    if constexpr (WHOLE_ROWS) multiply_whole_rows(acc, shared, ring, k);
+    else if (acc.row(TILES_M - 1) / 64 * 64 < rows) multiply_strips<TILES_M>(acc, shared, ring, k);
     else if (TILES_M == 2 && acc.row(0) / 64 * 64 < rows) multiply_strips<1>(acc, shared, ring, k);
     else multiply_strips<0>(acc, shared, ring, k);
 }

@@ -52,7 +52,7 @@ sm12x_linear_stream(const __grid_constant__ Params p) {
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j) {
         float total[4] = {};
-        shared.add_up<WARPS_K>(total, warp - warp_k, tile * TOKEN_TILES + j);
+        shared.add_up<WARPS_K>(total, warp - warp_k, tile, j);
 #pragma unroll
         for (int e = 0; e < 4; ++e) {
             const int token = 8 * j + 2 * in_quad() + e % 2, row = warp_row + 16 * tile + e / 2 * 8 + quad();

@@ -1,25 +1,47 @@
-// A linear layer on many tokens that stay in 16 bits.
+// A linear layer on tokens that stay in 16 bits, through a ring in shared memory.
 /*% include "matmul/weight.cuh" %*/
-
-constexpr Float OUT = Float::{{ plan.out_type }}, BIAS = OUT;
-constexpr bool ALIGNED_OUT = {{ plan.aligned }}, GATED = false, INTERLEAVED = false;
+/*% include "linear/jobs.cuh" %*/
+/*% include "matmul/stage.cuh" %*/
+/*% include "matmul/tokens/plain.cuh" %*/
 
 struct Params {
     TensorMap first_half, second_half;
+    Tokens tokens;
     Weight weight;
-    const u8* x;
-    u8* out;
-    i64 x_stride, out_stride;  // in bytes
-    int m, batch_rows;
+    Results results;
+    Cuts cuts;
+    int jobs;
+    bool read_once;  // no other block reads the same weights
 };
 
-DEVICE int count_batches(const Params& p) { return ceil_div(p.m, p.batch_rows); }
+struct Job {
+    Tile tile;
+    int first, end;
+    int part;  // negative for a whole tile
+};
 
-DEVICE Batch find_batch(const Params& p, int index) {
-    return {0, index * p.batch_rows, min(p.batch_rows, p.m - index * p.batch_rows)};
+DEVICE u32 count_jobs(const Params& p) { return p.jobs; }
+
+DEVICE Job find_job(const Params& p, u32 index, u32) {
+    const Cuts& cuts = p.cuts;
+    const int part = int(index) - cuts.whole_tiles;
+    if (WARPS_K > 1 || part < 0) return {cuts.tile(index), 0, K_STAGES, -1};
+    const u32 splits = cuts.splits, own = part % splits;
+    const int first = own * K_STAGES / splits, end = (own + 1) * K_STAGES / splits;
+    return {cuts.tile(cuts.whole_tiles + part / splits), first, end, part};
 }
 
-DEVICE int token_of(const Params&, int row) { return row; }
+DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,
+                      u8* memory) {
+    if (job.part < 0) return write_tile(p.results, p.weight, factors, job.tile, warp_n, sums, memory);
+    Words<4>* first = p.cuts.fragments(job.part, 0, warp_n);
+#pragma unroll
+    for (int j = 0; j < TOKEN_TILES; ++j) {
+        if (8 * j >= job.tile.batch.rows) break;
+#pragma unroll
+        for (int i = 0; i < TILES; ++i) store(first + (j * WARPS_N * TILES + i) * 32, as_words(sums[j][i]));
+    }
+}
 
 /*% include "matmul/tile.cuh" %*/
 

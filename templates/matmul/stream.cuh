@@ -3,12 +3,13 @@
 
 constexpr int TILES = {{ plan.tiles }}, WARPS_K = {{ plan.warps_k }}, WARPS = {{ plan.warps }}, THREADS = 32 * WARPS;
 constexpr int TOKEN_TILES = {{ plan.token_tiles }};
+/*% include "matmul/runs.cuh" %*/
+/*% include "matmul/warp_sums.cuh" %*/
+
 // On each trip a warp has this many bytes of each of its rows in flight.
 constexpr int TRIP_BYTES = {{ plan.trip_bytes }}, TRIP_RUNS = TRIP_BYTES / (4 * RUN_BYTES);
 // The runs whose tokens are asked for along with the weights, which takes registers and saves waiting.
 constexpr int EARLY_RUNS = {{ plan.early_tokens }} ? TRIP_RUNS : 0;
-
-using Sums = float[TILES][TOKEN_TILES][4];
 
 // Whether a warp loads its next trip while it multiplies this one, which takes registers too.
 constexpr bool OVERLAPS = {{ plan.overlaps }};
@@ -36,7 +37,7 @@ struct Trip {
                 // In NVFP4 the scales of a whole trip lie at constant offsets from one address.
                 const i64 offset = IS_WHOLE && SCALE == ScaleType::e4m3 ? i64(k / 16) + 8 * r
                                                                         : weight.scale_offset(k + 4 * RUN_K * r);
-                if (SCALE != ScaleType::none) run.scale = load(reinterpret_cast<const RawScale*>(scales[row] + offset));
+                if (HAS_SCALES) run.scale = load(reinterpret_cast<const Unsigned<UNIT_BYTES>*>(scales[row] + offset));
             }
     }
 
@@ -52,15 +53,9 @@ struct Trip {
             for (int at = 0; at < TOKEN_TILES * RUN_K / 8; ++at)
                 early[r][at % TOKEN_TILES][at / TOKEN_TILES] = token_piece(r, at % TOKEN_TILES, at / TOKEN_TILES);
         keep_order();  // ptxas would otherwise start each load only where it is needed, one after another
-        const auto multiply_runs = [&](auto small) {
-#pragma unroll
-            for (int r = 0; r < TRIP_RUNS; ++r)
-                multiply_run<TOKEN_TILES, decltype(small)::value>(sums, runs[r], [&](int j, int piece) {
-                    return r < EARLY_RUNS ? early[r][j][piece] : token_piece(r, j, piece);
-                });
-        };
-        if (MAY_HAVE_SMALL_SCALES && has_small_scales(runs)) multiply_runs(Int<true>());
-        else multiply_runs(Int<false>());
+        multiply_runs<TOKEN_TILES, true>(sums, runs, [&](int r, int j, int piece) {
+            return r < EARLY_RUNS ? early[r][j][piece] : token_piece(r, j, piece);
+        });
     }
 };
 
@@ -90,26 +85,3 @@ DEVICE void add_product(Sums& sums, const Weight& weight, int expert, RowOf row_
         now.multiply(sums, tokens, first);
     }
 }
-
-// Where the warps of a block meet to add up their sums, always in the same order.
-struct WarpSums {
-    Words<4> fragments[WARPS][TILES * TOKEN_TILES][32];
-
-    DEVICE void put(int warp, const Sums& sums) {
-#pragma unroll
-        for (int at = 0; at < TILES * TOKEN_TILES; ++at) {
-            const float(&own)[4] = sums[at / TOKEN_TILES][at % TOKEN_TILES];
-            fragments[warp][at][lane()] = {as_bits(own[0]), as_bits(own[1]), as_bits(own[2]), as_bits(own[3])};
-        }
-    }
-
-    // Adds one fragment of COUNT warps, from `first_warp` on. A barrier must lie between put() and this.
-    template <int COUNT> DEVICE void add_up(float (&total)[4], int first_warp, int fragment) const {
-#pragma unroll
-        for (int w = 0; w < COUNT; ++w) {
-            const Words<4> part = fragments[first_warp + w][fragment][lane()];
-#pragma unroll
-            for (int e = 0; e < 4; ++e) total[e] += as_float(part.w[e]);
-        }
-    }
-};

@@ -10,7 +10,7 @@ constexpr int THREADS = {{ plan.threads }}, AT_ONCE = clamp(TOP_K, 1, 8);
 struct Params {
     Routing routing;
     const int* row_of_slot;
-    const Words<4>* rows;  // [slots, pieces]
+    const Words<4>* rows;  // bf16 [slots, pieces]
     u8* out;
     i64 out_stride;            // in bytes
     int pieces, token_blocks;  // of eight columns in a row, and the blocks that share a token
@@ -43,7 +43,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sm12x_moe_combine(const __
             // The weight of a skipped slot may be NaN.
             const float weight = rows[i] >= 0 ? decode_any_float(weights[i], p.routing.weights_type) : 0.0f;
 #pragma unroll
-            for (int e = 0; e < 8; ++e) sums[e] = fmaf(weight, widen<X>(values[i].w[e / 2] >> e % 2 * 16), sums[e]);
+            for (int e = 0; e < 8; ++e)
+                sums[e] = fmaf(weight, widen<Float::bf16>(values[i].w[e / 2] >> e % 2 * 16), sums[e]);
         }
     }
     Words<4> result;

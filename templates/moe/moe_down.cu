@@ -7,15 +7,6 @@
 
 static_assert(sizeof(WarpSums) == {{ plan.smem_bytes }}, "the plan's smem_bytes disagrees with WarpSums");
 
-// Asks L2 for a block's rows of one expert, if they follow one another with no gap.
-DEVICE void prefetch_rows(const Weight& weight, int expert, int row) {
-    if (expert < 0 || weight.row_stride != ROW_BYTES) return;
-    if (elect()) prefetch_l2(weight.row_values(expert, row), 16 * TILES * ROW_BYTES);
-    if (SCALES_VALUES)
-        for (u32 byte = 128 * lane(); byte < 16 * TILES * K / SCALE_DEPTH; byte += 128 * 32)
-            prefetch_line(weight.row_scales(expert, row) + byte);
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_moe_down(const __grid_constant__ Params p) {
     WarpSums& shared = shared_memory<WarpSums>();
@@ -28,9 +19,6 @@ sm12x_moe_down(const __grid_constant__ Params p) {
 
     // Lane j looks up choice j.
     const int experts = p.routing.expert_of(p.routing.id_of(token * TOP_K + min(lane(), TOP_K - 1)));
-    if ({{ plan.prefetches }} && warp_k == 0)
-        for (int choice = warp / WARPS_K; choice < TOP_K; choice += WARPS / WARPS_K)
-            prefetch_rows(p.weight, shuffle(experts, choice), column - quad());
 
     // Every column of the MMA holds the same token, so each lane of a quad keeps just one of its two rows.
     const int own_half = in_quad() % 2;
@@ -52,8 +40,8 @@ sm12x_moe_down(const __grid_constant__ Params p) {
 #pragma unroll
         for (int tile = 0; tile < TILES; ++tile) {
             if (warp_index() % WARPS_K) factors[tile].bias_bits = 0;  // only one of the warps that share K adds it
-            const float sum = own_half ? sums[tile][0][2] : sums[tile][0][0];
-            weighted[tile][0][0] += weight * p.weight.finish(sum, factors[tile]);
+            const float sum = own_half ? sums[0][tile][2] : sums[0][tile][0];
+            weighted[0][tile][0] += weight * p.weight.finish(sum, factors[tile]);
         }
     }
     griddep_wait();
@@ -64,6 +52,6 @@ sm12x_moe_down(const __grid_constant__ Params p) {
         float total[4] = {};
         shared.add_up<WARPS>(total, 0, tile);
         if (in_quad() < 2)
-            store_float<X>(p.out + token * p.out_stride, row_of(tile, own_half), total[0] * p.output_scale);
+            store_float<OUT>(p.out + token * p.out_stride, row_of(tile, own_half), total[0] * p.output_scale);
     }
 }

@@ -83,7 +83,7 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
             const int slot = shared.members[first][2 * in_quad() + parity];
 #pragma unroll
             for (int at = 0; at < 2 * TILES; ++at) {
-                const float product = p.weight.finish(sums[at / 2][0][at % 2 * 2 + parity], factors[at / 2][at % 2]);
+                const float product = p.weight.finish(sums[0][at / 2][at % 2 * 2 + parity], factors[at / 2][at % 2]);
                 shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
             }
         }
@@ -97,6 +97,6 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
         for (int choice = 0; choice < TOP_K; ++choice)
             if (const int slot = token * TOP_K + choice; shared.experts[slot] >= 0)
                 total += shared.products[slot][column];
-        store_float<X>(p.out + token * p.out_stride, first_column + column, total * p.output_scale);
+        store_float<OUT>(p.out + token * p.out_stride, first_column + column, total * p.output_scale);
     }
 }

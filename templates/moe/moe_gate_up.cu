@@ -15,7 +15,7 @@ struct Params {
     Weight weight;
     Routing routing;
     const u8* x;
-    u8* hidden;    // [slots, WIDTH]
+    u8* hidden;    // bf16 [slots, WIDTH], since fp16 could overflow where the layer's result does not
     i64 x_stride;  // in bytes
     int slots;
     float limit;
@@ -95,7 +95,8 @@ sm12x_moe_gate_up(const __grid_constant__ Params p) {
             const float gate = p.weight.finish(total[parity], factors[i][0]);
             const float up = p.weight.finish(total[2 + parity], factors[i][1]);
             if (const int place = 2 * in_quad() + parity; place < count)
-                store_float<X>(p.hidden, slot_at(place) * WIDTH + column + 8 * tile, activate(gate, up, p.limit));
+                store_float<Float::bf16>(p.hidden, slot_at(place) * WIDTH + column + 8 * tile,
+                                         activate(gate, up, p.limit));
         }
     }
 }

@@ -3,23 +3,38 @@
 /*% include "matmul/weight.cuh" %*/
 /*% include "moe/activation.cuh" %*/
 
-constexpr Float OUT = X, BIAS = Float::f32;
+constexpr Float OUT = Float::bf16, BIAS = Float::f32;  // fp16 could overflow where the layer's result does not
 constexpr bool ALIGNED_OUT = true, GATED = ACTIVATION != Activation::none;
+/*% include "matmul/tile_shape.cuh" %*/
+/*% include "matmul/stage.cuh" %*/
+/*% include "matmul/tokens/gathered.cuh" if plan.activation else "matmul/tokens/plain.cuh" %*/
+/*% include "matmul/results/quantised.cuh" if plan.exchange_bytes else "matmul/results/stored.cuh" %*/
 
 struct Params {
     TensorMap first_half, second_half;
+    Tokens tokens;
     Weight weight;
-    const u8* x;
-    u8* out;
-    i64 x_stride, out_stride;  // in bytes
+    Results results;
     const Batch* batches;
-    const int *batch_count, *token_of_row;
-    float limit;
+    const int* batch_count;
+    bool read_once;  // few experts have a second batch
 };
 
-DEVICE int count_batches(const Params& p) { return load(p.batch_count); }
-DEVICE Batch find_batch(const Params& p, int index) { return load(p.batches + index); }
-DEVICE int token_of(const Params& p, int row) { return GATED ? load(p.token_of_row + row) : row; }
+struct Job {
+    Tile tile;
+    static constexpr int first = 0, end = K_STAGES;
+};
+
+DEVICE u32 count_jobs(const Params& p) { return load(p.batch_count) * ACROSS; }
+
+DEVICE Job find_job(const Params& p, u32 index, u32 count) {
+    return {find_tile(index, count / ACROSS, [&](int at) { return load(p.batches + at); })};
+}
+
+DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,
+                      u8* memory) {
+    write_tile(p.results, p.weight, factors, job.tile, warp_n, sums, memory);
+}
 
 /*% include "matmul/tile.cuh" %*/
 

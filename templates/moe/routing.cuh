@@ -1,4 +1,5 @@
-// The router's choices. Slot t TOP_K + j is choice j of token t.
+// The router's choices. Slot t TOP_K + j is choice j of token t. All are loaded past L1, since a kernel may read them
+// before its wait.
 
 constexpr int TOP_K = {{ plan.top_k }};
 
@@ -29,6 +30,8 @@ struct Routing {
     }
 
     DEVICE u32 weight_bits_of(int token, int choice) const {
-        return load_any_bits(weights + token * weights_stride, choice, weights_type);
+        const u8* row = weights + token * weights_stride;
+        return weights_type == int(Float::f32) ? load_from_l2(reinterpret_cast<const u32*>(row) + choice)
+                                               : load_from_l2(reinterpret_cast<const u16*>(row) + choice);
     }
 };

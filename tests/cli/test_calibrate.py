@@ -12,15 +12,16 @@ from host import HostDevice
 from sm12x_gemm import is_supported, testing
 from sm12x_gemm.base.formats import NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS, gpu_named
-from sm12x_gemm.bench import Benchmark, benchmark, gemm, roofline, timing
+from sm12x_gemm.bench import Benchmark, benchmark, gemm, linear, roofline, timing
 from sm12x_gemm.cli import main
 from sm12x_gemm.core import build, calibration, clusters, costs, manifest, planner, runtime, selection, tuned_plans
 from sm12x_gemm.core.calibration import Calibration
+from sm12x_gemm.core.costs import estimate as cost
 from sm12x_gemm.core.plan import Target
 from sm12x_gemm.ops.gemm.cost_constants import GemmCosts
-from sm12x_gemm.ops.gemm.costs import cost
 from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.linear.problem import LinearProblem
+from sm12x_gemm.ops.matmul.cost_constants import MatmulCosts
 from sm12x_gemm.ops.matmul.matrix import Matrix
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.tuning import calibrator, fitting, trials, tuner
@@ -95,12 +96,28 @@ def test_times_that_cannot_be_are_refused(times):
         fitting.fit(PROFILE, [fitting.Timing(PROBLEM, planner.plan(PROBLEM, PROFILE), each) for each in times])
 
 
+def test_the_fit_reaches_the_plans_of_both_layers():
+    slower = {"widen_fp4_us": 0.2, "ring_wait_us": 0.5, "direct_trip_us": 1.5}
+    timings = [each for each in timings_of(costs.changed(MEASURED, slower)) if isinstance(each.problem, LinearProblem)]
+    fitted = fitting.fit(MEASURED, timings)
+    assert {name: getattr(MatmulCosts.of(fitted), name) for name in slower} == pytest.approx(slower, rel=0.4)
+    matrix = Matrix(2048, 4096, "e2m1", NVFP4_SCALES)
+    for shape in (LinearProblem(1, matrix), MoeProblem(1, 128, 8, matrix, "silu")):
+        assert planner.all_plans(shape, fitted) != planner.all_plans(shape, MEASURED)
+
+
+def shape_of(problem):
+    weight = getattr(problem, "matrix", problem)
+    return weight.n, weight.k
+
+
 @pytest.mark.parametrize("name", ["rtx-pro-6000", "gb10", "h100"])
 def test_the_trials_are_few_and_show_every_constant_that_the_card_uses(name):
     gpu = GPUS[name]
     pairs = [(plan, problem) for problem, rivals in trials.trials(gpu).items() for plan in rivals]
-    assert len({plan for plan, _ in pairs}) <= 125
-    assert not {(p.n, p.k) for _, p in pairs} & {*gemm.WEIGHT_SHAPES, *((p.n, p.k) for p in trials.UNSEEN)}
+    assert len({plan for plan, _ in pairs}) <= 150
+    others = {*gemm.WEIGHT_SHAPES, *linear.LAYER_SHAPES, *map(shape_of, trials.UNSEEN)}
+    assert not {shape_of(problem) for _, problem in pairs} & others
     unseen = set()
     for constant, value in asdict(GemmCosts.of(gpu)).items():
         doubled = costs.changed(gpu, {constant: 2 * value})
@@ -160,6 +177,7 @@ def test_another_operation_has_its_own_constants_fitted_stored_and_read(file, mo
 def calibrate(file, start, setenv, monkeypatch):
     """Runs the command as an H100 that emulates PROFILE. No kernel is run: each graph is its own time."""
     monkeypatch.setattr(trials, "WEIGHTS", trials.WEIGHTS[:3])
+    monkeypatch.setattr(trials, "LAYERS", trials.LAYERS[:1])
     monkeypatch.setattr(trials, "UNSEEN", trials.UNSEEN[:2])
     monkeypatch.setattr(fitting, "MAX_STEPS", 3)
     monkeypatch.setattr(build, "build_all", lambda *_, **__: None)
@@ -203,7 +221,7 @@ def test_plans_that_turn_out_slower_are_not_stored(calibrate, file, monkeypatch,
 
 def test_a_wrong_result_is_named_and_nothing_is_stored(calibrate, file, monkeypatch, capsys):
     def check(case, pdl):
-        if planner.forced_plans[-1].split > 1:
+        if getattr(planner.forced_plans[-1], "split", 1) > 1:
             raise testing.Mismatch("element [0, 3] is wrong")
 
     monkeypatch.setattr(Benchmark, "check", check)

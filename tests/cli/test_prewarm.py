@@ -148,9 +148,10 @@ def test_a_hub_id_is_downloaded_and_a_mistyped_path_is_not(save, monkeypatch, ca
     asked = []
     hub = SimpleNamespace(hf_hub_download=lambda *what: asked.append(what) or save(QWEN3))
     monkeypatch.setitem(sys.modules, "huggingface_hub", hub)
+    monkeypatch.setitem(sys.modules, "huggingface_hub.errors", SimpleNamespace(EntryNotFoundError=KeyError))
     assert "5120x2048" in shapes("Qwen/Qwen3-30B-A3B-FP8")
     assert "No such file" in refusal(capsys, "--model", "models/config.json")
-    assert asked == [("Qwen/Qwen3-30B-A3B-FP8", "config.json")]
+    assert asked == [("Qwen/Qwen3-30B-A3B-FP8", name) for name in ("config.json", "hf_quant_config.json")]
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     assert "pip install huggingface_hub" in refusal(capsys, "--model", "Qwen/Qwen3-30B-A3B-FP8")
 

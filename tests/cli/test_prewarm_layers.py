@@ -13,7 +13,6 @@ from sm12x_gemm.base.formats import FLOAT32_BLOCKS, ScaleFormat
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.cli import main
 from sm12x_gemm.core import launch, manifest, planner, runtime, stored
-from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.prewarm import inputs, trials
 from sm12x_gemm.weights.schemes import Scheme
 
@@ -112,7 +111,7 @@ def test_experts_whose_shards_split_blocks(prewarmed, sent, width):
 def test_a_model_in_mixed_formats_gets_each_and_no_other(prewarmed, sent):
     algorithms = {"mlp.experts": "W4A16_NVFP4"} | {f"self_attn.{each}_proj": "FP8" for each in "qkvo"}
     listed = {f"model.language_model.layers.{at}.{name}": algorithms[name] for at in (0, 1) for name in algorithms}
-    layers = {name: {"quant_algo": each} for name, each in (listed | {"lm_head": "NVFP4"}).items()}
+    layers = {name: {"quant_algo": each} for name, each in (listed | {"lm_head": "W4A16_NVFP4"}).items()}
     built = prewarmed(**MODEL, quantization_config={"quant_algo": "MIXED_PRECISION", "quantized_layers": layers})
     needed = by_linear(sent, QKV, "fp8-rows") | by_linear(sent, QKV, "fp8-tensor") | by_linear(sent, HEAD, "nvfp4")
     needed |= by_linear(sent, O_PROJ, "fp8-tensor") | by_experts(sent, "nvfp4") | by_linear(sent, (4, 256), "bf16")
@@ -128,12 +127,44 @@ def test_modules_that_are_left_out_are_bf16(prewarmed, sent, attention):
     assert plain <= prewarmed(**MODEL, num_nextn_predict_layers=1, quantization_config=quantisation)
 
 
-def test_a_format_whose_modules_are_not_found_gets_a_warning(prewarmed):
-    with pytest.warns(UserWarning, match="modules that prewarm does not know by name"):
-        prewarmed(**MODEL, quantization_config=compressed(targets=["re:.*ffn.*"], num_bits=4, group_size=16))
+NVFP4 = {"quant_algo": "NVFP4", "exclude_modules": ["lm_head"]}
 
 
-def test_unknown_layers_leave_the_other_kernels_of_a_model_that_is_not_block_fp8(prewarmed):
+@pytest.mark.parametrize(
+    ("fields", "beside"),
+    [
+        ({}, {"quantization": NVFP4}),
+        ({"quantization_config": {"quant_method": "modelopt"}}, {"quantization": NVFP4}),
+        ({"quantization_config": {"quant_method": "modelopt", "quantization": NVFP4}}, None),
+        ({"quantization_config": {"weight_block_size": [128, 128], "moe_quant_algo": "NVFP4"}}, None),
+        (
+            {"quantization_config": NVFP4 | {"ignore": ["*.mlp*"]}, "enable_moe_block": True, "intermediate_size": 64},
+            None,
+        ),
+    ],
+)
+def test_nvfp4_wherever_it_is_named(prewarmed, sent, tmp_path, fields, beside):
+    if beside:
+        (tmp_path / "hf_quant_config.json").write_text(json.dumps(beside))
+    built = {each for each in prewarmed(**MODEL | fields) if each.kind.startswith("moe")}
+    assert built == by_experts(sent, "nvfp4", quantize_input="prefill")
+
+
+@pytest.mark.parametrize(
+    ("fields", "pattern"),
+    [
+        ({"quantization_config": compressed(targets=["re:.*ffn.*"], num_bits=4, group_size=16)}, "not known by name"),
+        ({"quantization_config": {"quant_method": "modelopt"}}, 'format "modelopt", which is unknown'),
+        ({"quantization_config": {"quant_algo": "FP6"}}, 'format "fp6", which is unknown'),
+        ({"quantization_config": NVFP4, "layer_types": ["mamba"]}, "mamba"),
+    ],
+)
+def test_a_format_that_cannot_be_told_or_placed_is_an_error(prewarmed, fields, pattern):
+    with pytest.raises(ValueError, match=pattern):
+        prewarmed(**MODEL | fields)
+
+
+def test_unknown_layers_leave_the_other_kernels_of_an_unquantised_model(prewarmed):
     with pytest.warns(UserWarning, match="nothing is built for linear and moe.*mamba"):
         built = prewarmed(**MODEL, layer_types=["mamba"], index_n_heads=32, index_head_dim=128)
     assert {problem.kind for problem in built} == {"logits", "schedule"}
@@ -148,7 +179,9 @@ def test_gpt_oss(prewarmed, sent):
 
 def test_fp4_experts_beside_fp8_blocks(prewarmed, sent):
     built = prewarmed(**MODEL, expert_dtype="fp4", quantization_config={"weight_block_size": [128, 128]})
-    assert {each for each in built if isinstance(each, MoeProblem)} == by_experts(sent, "mxfp4")
+    assert {each for each in built if each.kind.startswith("moe")} == by_experts(
+        sent, "mxfp4", quantize_input="prefill"
+    )
 
 
 def test_all_layouts_add_tokens_that_are_not_quantised(prewarmed, sent):

@@ -117,12 +117,12 @@ def test_prewarm_builds_tuned_plans_of_every_alignment(file, setenv, tmp_path, m
 
 
 def test_spans_cover_every_m_once():
-    assert [m for span in tuner.spans(PROBLEM, 1000) for m in span.rows] == list(range(1, 1025))
+    assert [m for span in tuner.spans(PROBLEM, 1000, GPUS["h100"]) for m in span.rows] == list(range(1, 1025))
 
 
 @pytest.mark.parametrize("groups", [8, 32, 256])
 def test_spans_cover_the_buffers_that_vllm_makes(groups):
-    spans = list(tuner.spans(replace(PROBLEM, grouping="indexed", groups=groups), 8192))
+    spans = list(tuner.spans(replace(PROBLEM, grouping="indexed", groups=groups), 8192, GPUS["h100"]))
     for routed in range(8, 8 * 8192 + 1, 8):
         alignment = get_theoretical_mk_alignment_for_contiguous_layout(routed, groups)
         m = -(-(routed + min(routed, groups) * (alignment - 1)) // alignment) * alignment

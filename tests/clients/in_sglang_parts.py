@@ -90,7 +90,7 @@ def test_a_models_expert_block_gives_the_checkpoints_result(engine, kernels, cas
         here, columns = range(EXPERTS // 2 * is_ep, EXPERTS), slice(-WIDTH, None)
         exact = sum(weights[:, [e]] * stored.run_mlp(f"{MLP}.experts.{e}", x, limit, columns) for e in here)
         if shared:
-            exact += stored.run_mlp(f"{MLP}.shared_experts", x, limit, as_fp8=shared == "fp8" and rows > 16)
+            exact += stored.run_mlp(f"{MLP}.shared_experts", x, limit)
         assert error(engine.run_block(block, x), exact) < 0.01
     assert engine.run_block(block, x[:0]).shape == (0, HIDDEN)
     assert kernels() == at_load
@@ -120,7 +120,7 @@ def test_fp8_linears_keep_the_checkpoints_scales(engine, kernels, launches):
     engine.load(stored.tensors)
     weight = torch.cat([stored.exact[f"{ATTENTION}.{part}_proj"] for part in "qkv"])
     bias = torch.cat([stored.tensors[f"{ATTENTION}.{part}_proj.bias"] for part in "qkv"]).to(engine.device)
-    for rows, count in ((3, 1), (18, 2)):
+    for rows, count in ((3, 1), (121, 2)):
         launches.clear()
         rounded = reference.linear_input(x := tokens(rows), torch.ones(1), rows > 16)
         assert error(attention.qkv_proj(x)[0], rounded @ weight.T + bias) < 0.004 and len(launches) == count

@@ -51,6 +51,14 @@ def test_experts(load, loaded_plans, launches, form, count, where, record_proper
     assert set(launches) <= loaded_plans
 
 
+@pytest.mark.parametrize(("form", "tokens_type"), [("fp8", "e4m3"), ("nvfp4", "e2m1"), ("nvfp4-a16", None)])
+def test_a_long_prefill_has_the_tokens_that_the_checkpoint_declares(load, loaded_plans, launches, form, tokens_type):
+    fields, checkpoint, exact = qwen3(form)
+    relative = experts_error(load(fields, checkpoint), exact, 170)
+    assert {plan.tokens and plan.tokens.type for plan in launches if plan.kernel == "moe_tile"} == {tokens_type}
+    assert relative < {"e4m3": 0.06, "e2m1": 0.25, None: 5e-3}[tokens_type] and set(launches) <= loaded_plans
+
+
 @pytest.mark.parametrize(
     ("ep", "share"), [(False, {"columns": slice(64, None)}), (True, {"experts": (2, 3)})], ids=["tp", "ep"]
 )
@@ -79,7 +87,7 @@ def test_the_experts_limit_is_kept(load):
 
 
 @pytest.mark.parametrize(
-    ("form", "launched"), [("fp8", {3: 1, 20: 2}), ("nvfp4-a16", {3: 1, 20: 1}), ("bf16", {3: 1, 20: 0})]
+    ("form", "launched"), [("fp8", {3: 1, 90: 2}), ("nvfp4-a16", {3: 1, 90: 1}), ("bf16", {3: 1, 20: 0})]
 )
 def test_linear_layers(load, loaded_plans, launches, form, launched, record_property):
     """vLLM compiles a model once, and runs that graph for every number of rows."""

@@ -86,18 +86,11 @@ class Checkpoint:
         for part, shape in {"gate": (width, HIDDEN), "up": (width, HIDDEN), "down": (HIDDEN, width)}.items():
             self.linear(f"{name}.{part}_proj", *shape, form)
 
-    def run_mlp(self, name, x, limit=None, columns=slice(None), as_fp8=False):
-        """`as_fp8` rounds each layer's input and output as FP8 linear layers do."""
-
-        def layer(x, weight):
-            if as_fp8:
-                return (reference.linear_input(x.bfloat16(), torch.ones(1), True) @ weight.T).bfloat16()
-            return x.double() @ weight.T
-
-        gate, up = (layer(x, self.exact[f"{name}.{part}_proj"][columns]) for part in ("gate", "up"))
+    def run_mlp(self, name, x, limit=None, columns=slice(None)):
+        gate, up = (x.double() @ self.exact[f"{name}.{part}_proj"][columns].T for part in ("gate", "up"))
         if limit:
             gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-        return layer(torch.nn.functional.silu(gate) * up, self.exact[f"{name}.down_proj"][:, columns]).double()
+        return (torch.nn.functional.silu(gate) * up) @ self.exact[f"{name}.down_proj"][:, columns].T
 
 
 def whole_v32(device, form):

@@ -20,7 +20,8 @@ from sm12x_gemm.ops.gemm.problem import GemmProblem
 from sm12x_gemm.ops.linear.problem import LinearProblem
 from sm12x_gemm.ops.logits.problem import LogitsProblem
 from sm12x_gemm.ops.matmul.matrix import Matrix
-from sm12x_gemm.ops.matmul.plan import StreamingPlan, TilingPlan
+from sm12x_gemm.ops.matmul.stream import MatmulStreamPlan
+from sm12x_gemm.ops.matmul.tile import MatmulTilePlan
 from sm12x_gemm.ops.moe.problem import MoeProblem
 from sm12x_gemm.ops.prenorm.problem import PrenormProblem
 from sm12x_gemm.ops.quantise.problem import QuantiseProblem
@@ -37,9 +38,9 @@ def gemm(m, formats="float32", n=4096, k=7168, **rest):
     return GemmProblem(m, n, k, formats.sfa, formats.sfb, formats.b_type, a_fp4=formats.a_type == "e2m1", **rest)
 
 
-def expert_layer(type, scales, *tokens):
+def expert_layer(type, scales, *tokens, **rest):
     halves = (Matrix(512, 7168, type, scales), "silu"), (Matrix(7168, 256, type, scales), None)
-    return [MoeProblem(m, 256, 8, *half, whole_scales=type == "e2m1") for m in tokens for half in halves]
+    return [MoeProblem(m, 256, 8, *half, whole_scales=type == "e2m1", **rest) for m in tokens for half in halves]
 
 
 @pytest.fixture
@@ -93,7 +94,9 @@ def expected_mmas(plan):
         if plan.gemm.a_fp4:
             return {nvfp4 if plan.gemm.is_nvfp4 else fp4 if weights == "E2M1" else fp8("E2M1", weights)}
         return {fp8(weights, "E4M3") if plan.kernel == "stream_gemm" else fp8("E4M3", weights)}
-    if isinstance(plan, StreamingPlan | TilingPlan):
+    if isinstance(plan, MatmulTilePlan) and plan.tokens:
+        return {nvfp4 if plan.tokens.type == "e2m1" else fp8(plan.matrix.type.upper(), "E4M3")}
+    if isinstance(plan, MatmulStreamPlan | MatmulTilePlan):
         return {"HMMA.16816.F32.BF16" if plan.matrix.x_type == "bf16" else "HMMA.16816.F32"}
     return {"prenorm": {"HMMA.1688.F32.TF32"}, "schedule": set(), "quantise": set()}.get(plan.kernel)
 
@@ -119,7 +122,7 @@ def plan_faults(plan, sass):
     # GeForce cards run an FP8 MMA that is not block-scaled at half the rate.
     if mmas != expected if expected is not None else sass.find(r"QMMA\.16832"):
         yield f"has the MMAs {sorted(mmas)}"
-    if plan.kernel == "logits" or ((plan.kernel == "tile_gemm" or isinstance(plan, TilingPlan)) and plan.registers):
+    if plan.kernel == "logits" or ((plan.kernel == "tile_gemm" or isinstance(plan, MatmulTilePlan)) and plan.registers):
         counts = [int(sass.code[at].operands.split()[-1], 16) for at in sass.find("USETMAXREG")]
         if len(counts) != 2:
             yield "has lost setmaxnreg"
@@ -164,6 +167,7 @@ def test_models_layers_that_are_short_of_registers():
     problems = [
         gemm(16, "bf16", n=256, k=4096, out_type="f32"),
         MoeProblem(1, 256, 6, mxfp4, None, whole_scales=True),
+        LinearProblem(1, Matrix(8200, 2080, "e4m3", FLOAT32_BLOCKS)),
     ]
     check([planner.plan(problem, PRO) for problem in problems], PRO)
 
@@ -240,6 +244,28 @@ def test_instructions_for_each_mma_in_the_tile_kernels_main_loop(limit):
     tiles = check([planner.plan(problem, PRO) for problem in MAIN_LOOPS[limit]], PRO)
     counts = {f"{p.folder} {p.gemm.b_type} {p.block_m}x{p.block_n}": instructions_per_mma(p, tiles[p]) for p in tiles}
     assert not {scales: count for scales, count in counts.items() if count > limit}
+
+
+@pytest.mark.parametrize(
+    ("type", "scales", "limit"), [("e4m3", FLOAT32_BLOCKS, 5), ("e2m1", MXFP4_SCALES, 5), ("e2m1", NVFP4_SCALES, 6)]
+)
+def test_instructions_for_each_mma_in_experts_on_quantised_tokens(type, scales, limit):
+    """An SM12x warp has 16 cycles for each."""
+    plans = [planner.plan(problem, PRO) for problem in expert_layer(type, scales, 8192, quantised=True)]
+    for sass in check(plans, PRO).values():
+        loops = [sass.loop_through(sass.find(MMA)[at]) for at in (0, -1)]
+        assert min(len(loop) / sum(each.is_a(MMA) for each in loop) for loop in loops) <= limit
+
+
+def test_hoppers_layers_overlap_their_mmas():
+    """Short of registers, ptxas runs each wgmma to its end before the next, and says so only in its log."""
+    problems = [
+        *expert_layer("e2m1", NVFP4_SCALES, 8192),
+        LinearProblem(4096, Matrix(4096, 7168, "e2m1", MXFP4_SCALES)),
+    ]
+    for sass in read([planner.plan(problem, H100) for problem in problems], H100).values():
+        assert len(sass.find("WARPGROUP")) < len(sass.find("HGMMA"))
+        assert not any(each.is_a("LDL|STL") for at in sass.find("HGMMA")[::8] for each in sass.loop_through(at))
 
 
 def test_hoppers_widest_tiles_do_not_spill():

@@ -58,7 +58,8 @@ def main():
             case.run()
         for plan in [plan for call in record.call_args_list for plan in planner.possible(call.args[0], gpu)]:
             switches = [value for value in vars(plan).values() if isinstance(value, bool)]
-            if (kind := (plan.kernel, plan.cluster > 1, plan.threads > 256, *switches)) not in kinds_run:
+            shares_k = plan.kernel == "linear_tile" and plan.warps_k > 1 and 1 + (plan.block_m > 32)
+            if (kind := (plan.kernel, plan.cluster > 1, plan.threads > 256, shares_k, *switches)) not in kinds_run:
                 kinds_run.add(kind)
                 with planner.forced(plan):
                     case.run()

@@ -73,7 +73,7 @@ class HostDevice:
                 "strides that are multiples of 16 below 2^40": all(s % 16 == 0 <= s < 2**40 for s in shape.strides),
                 "box sizes of 1 to 256": all(1 <= size <= 256 for size in shape.box),
                 "box rows that are a multiple of 16 bytes": row_bytes % 16 == 0,
-                "a swizzle of 0, 64 or 128": shape.swizzle in (0, 64, 128),
+                "a swizzle of 0, 32, 64 or 128": shape.swizzle in (0, 32, 64, 128),
                 # The driver also takes narrower rows, whose layout is not simulated.
                 "box rows as wide as the swizzle": shape.swizzle in (0, row_bytes),
             }

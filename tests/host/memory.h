@@ -69,11 +69,11 @@ void check_fenced(const char* what, long offset, long bytes) {
 }
 
 // The place holds poison until the thread hands its copies to a barrier.
-void cp_async(void* to, const void* from, int bytes, bool real) {
+void cp_async(void* to, const void* from, int bytes, int read_bytes) {
     shared_offset("cp_async", to, bytes, bytes);
-    if (real) check_load(from, bytes, bytes);
+    if (read_bytes) check_load(from, read_bytes, bytes);
     for (int i = 0; i < bytes; ++i)
-        self->copied_bytes.push_back({static_cast<u8*>(to) + i, real ? static_cast<const u8*>(from)[i] : 0});
+        self->copied_bytes.push_back({static_cast<u8*>(to) + i, i < read_bytes ? static_cast<const u8*>(from)[i] : 0});
     memset(to, POISON, bytes);
 }
 

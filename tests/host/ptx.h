@@ -27,7 +27,7 @@ enum Format { E4M3, E2M1_IN_BYTE, E2M1, BF16, F16, TF32 };
 void* shared_memory(u64 bytes);
 void check_load(const void* p, u64 bytes, u64 alignment);
 void check_store(const void* p, u64 bytes, u64 alignment);
-void cp_async(void* to, const void* from, int bytes, bool real);
+void cp_async(void* to, const void* from, int bytes, int read_bytes);
 void cp_async_wait(int pending);
 void setmaxnreg(int registers);
 void tma_store_wait(int pending);
@@ -113,14 +113,17 @@ DEVICE void add_to_pair(float* p, const float (&values)[2]) {
 }
 DEVICE void release_tensor_maps() {}
 DEVICE void acquire_tensor_map(const TensorMap* map) { host::check_load(map, 128, 64); }
-DEVICE int load_from_l2(const int* p) { return load(p); }
+template <class T> DEVICE T load_from_l2(const T* p) { return load(p); }
+DEVICE u32 in_both_halves(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
+DEVICE u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 DEVICE Words<2> cvt_f16x4_from_e4m3x4(u32 w) { return {cvt_f16x2_from_e4m3x2(w), cvt_f16x2_from_e4m3x2(w >> 16)}; }
 DEVICE u32 max_u16x2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF); }
 
 template <int BYTES> DEVICE void cp_async(void* to, const void* from, bool real = true) {
     static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16);
-    host::cp_async(to, from, BYTES, real);
+    host::cp_async(to, from, BYTES, real ? BYTES : 0);
 }
+DEVICE void cp_async_part(void* to, const void* from, u32 bytes) { host::cp_async(to, from, 4, bytes); }
 
 template <int PENDING> DEVICE void cp_async_wait() { host::cp_async_wait(PENDING); }
 

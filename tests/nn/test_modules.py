@@ -1,5 +1,7 @@
 """The modules: checkpoints' names, loading, casts and results."""
 
+import re
+
 import pytest
 import torch
 from calls import on_gpu
@@ -95,8 +97,69 @@ def test_up_rows_that_start_inside_a_block_keep_their_scales():
     state = {f"0.{each}_proj.{name}": parts[each][at] for each in parts for at, name in enumerate(NAMES["fp8"])}
     module = nn.Experts(1, 256, 160)
     assert module.load_state_dict(state, strict=False).missing_keys == [f"0.down_proj.{name}" for name in NAMES["fp8"]]
-    stacked = reference.dequantise_weight(module.w13_weight[0], module.w13_weight_scale_inv[0])
-    assert torch.equal(stacked, torch.cat([reference.dequantise(part) for part in parts.values()]))
+    assert torch.equal(module.w13_weight_scale_inv[0], torch.stack([scales for _, scales in parts.values()]))
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_filling_the_views_of_the_state_dict_is_as_good_as_loading(device, format):
+    """torch.distributed.checkpoint.load does that."""
+    weights, case = float_experts(device, width=96), experts(FEW, device)
+    loaded, filled = nn.Experts.from_float(*weights, format), nn.Experts(4, 128, 96, format=format, device=device)
+    for view, tensor in zip(filled.state_dict().values(), loaded.state_dict().values(), strict=True):
+        view.copy_(tensor)
+    inputs = case.x, case.topk_ids, case.topk_weights
+    assert same_bits(filled(*inputs), loaded(*inputs))
+    assert error(filled(*inputs), reference.moe(case.x, *weights, *inputs[1:])) < (0.25 if "fp4" in format else 0.06)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "format", "shape"),
+    [
+        ((256, 2), "fp8", (2, 1)),
+        ((256, 2), "fp8", (2,)),
+        ((256, 2), "fp8-rows", (1, 2)),
+        ((128, 256), "fp8", (1, 2)),
+        ((128, 256), "fp8", (2,)),
+    ],
+)
+def test_scales_along_one_side_are_not_taken_for_the_other(sizes, format, shape):
+    with pytest.raises(ValueError, match=r"weight_scale.* has shape"):
+        nn.Linear(*sizes, format=format).load_state_dict({"weight_scale": torch.ones(shape)}, strict=False)
+
+
+@pytest.mark.parametrize("format", NAMES)
+@pytest.mark.parametrize("size", [2.0**-18, 2.0**-60])
+def test_tiny_weights_survive_quantising(format, size):
+    layer = torch.nn.Linear(128, 2, bias=False)
+    torch.nn.init.constant_(layer.weight, size)
+    real = reference.dequantise_weight(*nn.Linear.from_float(layer, format).state_dict().values())
+    torch.testing.assert_close(real, layer.weight.double(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("format", NAMES)
+def test_experts_as_deepseek_v4_spells_them_and_stacked(format):
+    made = nn.Experts.from_float(*float_experts(), format)
+    state, short = made.state_dict(), {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}
+    by_expert = {
+        re.sub("weight_scale(_inv)?$", "scale", key.replace(name := key.split(".")[1], short[name])): state[key]
+        for key in state
+    }
+    stacked = {
+        re.sub("_weight(?!_scale_2)", "", name.replace("w13", "gate_up_proj").replace("w2", "down_proj")): buffer
+        for name, buffer in made.named_buffers()
+    }
+    transposed = [{name: tensor.mT for name, tensor in stacked.items()}] if format in ("bf16", "fp8") else []
+    for spelling in (by_expert, stacked, *transposed):
+        module = nn.Experts(4, 128, 128, format=format)
+        module.load_state_dict(spelling)
+        assert same_state(module.state_dict(), state)
+
+
+def test_stacked_experts_with_two_readings_are_refused():
+    with pytest.raises(ValueError, match="down_proj is square"):
+        nn.Experts(1, 32, 32, format="bf16").load_state_dict({"down_proj": torch.ones(1, 32, 32)}, strict=False)
+    with pytest.raises(ValueError, match="both gate rows and up rows"):
+        nn.Experts(1, 128, 96).load_state_dict({"gate_up_proj_scale_inv": torch.ones(1, 2, 1)}, strict=False)
 
 
 def test_other_checkpoints_names_and_types():

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ...ops.moe.calls import moe
-from ...weights.tokens import quantize_input_for
+from ...weights.crossing import quantize_input_for
 from .. import kernels, missing, seams
 from ..adapters import adapter_for, adapter_of
 from ..layers import BLOCK, expert_weights, has_whole_blocks
@@ -103,7 +103,7 @@ RUNNER_OPTIONS = Options(
 
 
 def _quantize_input(layer: Any, adapter: Adapter) -> Any:
-    return quantize_input_for("moe", adapter.format, adapter.declares_tokens(layer.quant_method))
+    return quantize_input_for(adapter.declares_tokens(layer.quant_method))
 
 
 def _run(layer: Any, endings: tuple[str, ...], quantize_input: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:

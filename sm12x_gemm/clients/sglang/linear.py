@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...ops.linear.calls import linear
-from ...weights.tokens import quantize_input_for
+from ...weights.crossing import quantize_input_for
 from .. import kernels, missing, seams
 from ..adapters import adapter_for, adapter_of
 from ..layers import BLOCK, row_scales, why_other_blocks
@@ -37,7 +37,7 @@ def _block_fp8(
 ) -> Tensor:
     if input_scale is not None:
         return theirs(input, weight, block_size, weight_scale, input_scale=input_scale, bias=bias)
-    return linear(input, weight, weight_scale, bias, quantize_input=quantize_input_for("linear", "fp8", True))
+    return linear(input, weight, weight_scale, bias, quantize_input=quantize_input_for(declares_tokens=True))
 
 
 def _why_not_fp8(model: Model, layer: Any) -> str | None:
@@ -63,7 +63,7 @@ def _take_fp8(model: Model, layer: Any) -> None:
 
 
 def _nvfp4(declares_tokens: bool, scales: Tensor, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-    quantize_input = quantize_input_for("linear", "nvfp4", declares_tokens)
+    quantize_input = quantize_input_for(declares_tokens)
     return linear(x, layer.weight, layer.weight_scale, bias, global_scale=scales, quantize_input=quantize_input)
 
 

@@ -22,7 +22,7 @@ LINEAR = f"{LAYERS}.linear"
 UNQUANTISED = Seam(f"{LINEAR}:UnquantizedLinearMethod")
 APPLY = "self, layer, x, bias"
 REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
-# vLLM's other NVFP4 kernels multiply in FP4, at a rate that 16-bit tokens cannot reach in a prefill.
+# vLLM's other NVFP4 kernels multiply in FP4, and ours for that have not been timed beside them.
 WEIGHT_ONLY_KERNELS = ("MarlinNvFp4LinearKernel", "HummingNvFp4LinearKernel")
 LAYER_OPTIONS = Options(
     Seam(f"{LINEAR}:LinearBase"),

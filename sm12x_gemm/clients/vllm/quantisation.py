@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ...weights.tokens import quantize_input_for
+from ...weights.crossing import quantize_input_for
 from ..parts import first
 from ..seams import ChangedSeamError, Options, Seam
 from .model import LAYERS, Model, variable
@@ -66,4 +66,4 @@ def tokens_of(
             and variable("VLLM_STRICT_QUANT_SCHEME"),
         }
     )
-    return Tokens(reason, quantize_input_for(call, form, declares))
+    return Tokens(reason, quantize_input_for(declares))

@@ -59,6 +59,7 @@ class GemmProblem(Problem):
     heads: Heads | None = None
     a_transposed: bool = False  # bf16 only: M is A's contiguous dimension
     stacked: bool = False  # k_grouped FP8: each group of A and B is stored whole before the next
+    whole_rows: bool = False  # each scale is the same all along K, so a kernel may apply it once
 
     @property
     def is_nvfp4(self) -> bool:
@@ -86,7 +87,7 @@ class GemmProblem(Problem):
         groups = "" if self.grouping == "dense" else f" of {self.groups}"
         scales = f" {self.sfa} {self.sfb}" if self.sfa else ""
         tokens = " from e2m1" if self.a_fp4 else ""
-        return f"{self.n}x{self.k} {self.grouping}{groups} {self.b_type}{scales}{tokens}"
+        return f"{self.n}x{self.k} {self.grouping}{groups} {self.b_type}{scales}{tokens}{' by row' * self.whole_rows}"
 
     def requirements(self) -> dict[str, bool]:
         scales, multiple = (self.sfa, self.sfb), self.k_multiple
@@ -111,6 +112,8 @@ class GemmProblem(Problem):
             or self.k == K_GROUPED_DEPTH,
             "only FP8 groups along K are stacked": not self.stacked
             or (self.grouping, self.b_type) == ("k_grouped", "e4m3"),
+            "scales of whole rows are a dense GEMM's, with a depth of 128": not self.whole_rows
+            or (self.grouping == "dense" and all(each and each.depth == 128 for each in scales)),
             "only bf16 is sliced": self.grouping != "k_sliced" or self.b_type == "bf16",
             "an empty K is for the stream kernel, which takes no FP4 A, transposing or range of K": (
                 not self.needs_tiles or self.k > 0

@@ -199,6 +199,7 @@ def tile_candidates(problem: GemmProblem, gpu: Gpu) -> Iterator[GemmTilePlan]:
             split > k_blocks(problem)
             or (split > 1 and (paired or staged or area > 128 * 128))
             or (paired and not (wgmma and area >= 64 * 128 and block_m >= block_n))
+            or (problem.whole_rows and block_m == 256)  # two strips have no registers for sums over several stages
             or (fine and area > 128 * 96)
             or (staged and (not can_stage or block_n // warps[1] % 64))
             or (blocks_per_sm == 2 and (not wgmma or split < 4 or area > (64 * 96 if block_m == 64 else 128 * 32)))

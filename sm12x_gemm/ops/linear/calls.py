@@ -73,8 +73,8 @@ def linear(
         weight_scales, global_scale: The other tensors of bare values, as in `Weight`.
         bias: bfloat16, float16 or float32 [N]. It is rounded to the type of the result.
         quantize_input: Whether x is quantised: to FP8 for FP8 and MXFP4 weights, or to NVFP4 for NVFP4 weights, which
-            costs much accuracy. "prefill" quantises only more than 16 rows. None means "prefill" for FP8 and MXFP4
-            weights, and False for the others.
+            costs much accuracy. "prefill" does so only where it is faster: beyond the card's crossing.
+            None means "prefill" for FP8 and MXFP4 weights, and False for the others.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of x.
         out: Where to write the result.
 

@@ -1,125 +1,93 @@
-"""Chooses the plan of a linear layer whose tokens stay in 16 bits."""
+"""The plans that a linear layer on 16-bit tokens may have. ops/matmul/choice.py chooses among them."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import product
 
-from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
 from ...base.integers import ceil_div
 from ...core import planner
 from ...core.plan import Plan
-from ..matmul.costs import tile_cost
-from ..matmul.plan import TRIP_BYTES, WARPS_K, in_every_tile_shape, neighbours
+from ..matmul import choice
+from ..matmul.stream import SM12X_SPARE_REGISTERS, TRIP_BYTES, WARPS_K
+from ..matmul.tile import in_every_shape, with_each_ring
+from . import costs  # noqa: F401 (it registers the estimates)
 from .plan import LinearStreamPlan, LinearTilePlan
 from .problem import LinearProblem
 
-# The numbers of tokens whose best tiles are built. They serve all others too.
-TYPICAL_TOKENS = (16, 32, 64, 128, 256, 512, 4096)
-LONG_ROW_BYTES = 2048
-SM12X_SPARE_REGISTERS = 32  # ptxas keeps more in flight there than on Hopper, and would spill
+TYPICAL_ROWS = (1, 16, 4096, 64, 32, 8, 256, 128, 48, 96, 512, 1024)
+# Tiles for each warp, warps across the rows and warps along K, where warps share K. Such tiles are narrow enough to
+# fill the card without a cut.
+NARROW_SHAPES = (
+    (1, 1, 8),
+    (2, 1, 8),
+    (3, 1, 8),
+    (1, 2, 8),
+    (1, 3, 4),
+    (2, 2, 4),
+    (3, 2, 4),
+    (1, 4, 4),
+    (2, 3, 4),
+    (1, 6, 2),
+    (2, 4, 2),
+    (3, 4, 2),
+)
 
 
 @lru_cache(maxsize=256)
 def _stream_plans(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> tuple[LinearStreamPlan, ...]:
-    alike = (token_tiles, shape.out_type, SM12X_SPARE_REGISTERS if gpu.is_sm12x else 0)
     every = (
-        LinearStreamPlan(shape.matrix, tiles, warps_n * warps_k, warps_k, trip_bytes, False, overlaps, *alike)
+        LinearStreamPlan(
+            matrix=shape.matrix,
+            tiles=tiles,
+            warps=warps_n * warps_k,
+            warps_k=warps_k,
+            trip_bytes=trip_bytes,
+            overlaps=overlaps,
+            token_tiles=token_tiles,
+            spare_registers=SM12X_SPARE_REGISTERS * gpu.is_sm12x,
+            out_type=shape.out_type,
+        )
         for tiles, warps_n, warps_k, trip_bytes, overlaps in product(
             (1, 2), (1, 2, 4), (*WARPS_K, 6, 12), TRIP_BYTES, (False, True)
         )
-        if tiles <= warps_k and warps_n * warps_k <= 16
+        if tiles <= warps_k and warps_n * warps_k <= 16 and (trip_bytes > 64 or shape.matrix.row_bytes < 1024)
     )
     return tuple(plan for plan in every if plan.is_sound)
 
 
-@lru_cache(maxsize=256)
-def _stream_plan(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> LinearStreamPlan:
-    """As many warps share K as the card can hold at once, since a second wave of blocks waits for memory anew."""
-    matrix = shape.matrix
-    # With 16 tokens, reading them takes longer than reading the weights, unless two tiles share that.
-    tiles = 2 if token_tiles > 1 and matrix.n >= 0.9 * 32 * gpu.sms else 1
-
-    is_short = matrix.row_bytes <= 512  # then even trips of 64 bytes beat a warp that has whole rows to itself
-    most_warps_in_an_sm = 32 if token_tiles == 1 and matrix.row_bytes <= 2 * LONG_ROW_BYTES else 16
-
-    def merit(plan: LinearStreamPlan) -> tuple[float, ...]:
-        blocks = ceil_div(matrix.n, plan.block_n)
-        is_one_wave = blocks <= gpu.sms * min(plan.blocks_per_sm, most_warps_in_an_sm // plan.warps)
-        most_rows_in_an_sm = ceil_div(blocks, gpu.sms) * plan.block_n
-        # FP4 takes twice as long to widen as the same bytes of FP8, so its long trips need more to hide that.
-        has_many_trips = matrix.row_bytes >= (4 if matrix.bits == 4 else 1.7) * 256 * plan.warps_k
-        if matrix.bits == 8:
-            gains_by_overlap = plan.trips > 2 and plan.trip_bytes <= 128
-        else:
-            gains_by_overlap = plan.trips > 1 and plan.tiles == 2
-        return (
-            plan.wastes_little,
-            plan.tiles == tiles,
-            is_short and is_one_wave and plan.warps_k > 1,
-            plan.trip_bytes >= 128,
-            is_one_wave,
-            min(plan.warps_k, 16 // plan.tiles) if is_one_wave else -abs(plan.trips - 4),
-            -most_rows_in_an_sm,
-            (plan.trip_bytes == 256) == (token_tiles == 1 and (plan.warps_k == 1 or has_many_trips)),
-            plan.overlaps == gains_by_overlap,
-            -abs(plan.warps - 8),
-        )
-
-    return max(_stream_plans(shape, token_tiles, gpu), key=merit)
-
-
-def _streams(problem: LinearProblem, gpu: Gpu) -> bool:
-    """From 9 tokens, tiles are faster for FP4 where rows are short and there are enough for every SM."""
-    matrix = problem.matrix
-    suits_tiles = matrix.bits == 4 and matrix.n >= 0.8 * 64 * gpu.sms and matrix.row_bytes < LONG_ROW_BYTES
-    return problem.streams and not (problem.m > 8 and suits_tiles)
+def _narrow_plans(plan: LinearTilePlan, gpu: Gpu) -> Iterator[LinearTilePlan]:
+    for block_m, (tiles, warps_n, warps_k) in product((8, 16, 32, 48, 64, 96), NARROW_SHAPES):
+        strided = plan.matrix.gains_by_strided_pairs(tiles, block_m // 8)
+        shaped = replace(plan, block_m=block_m, tiles=tiles, warps_n=warps_n, warps_k=warps_k, strided=strided)
+        yield from with_each_ring(shaped, gpu)
 
 
 @lru_cache(maxsize=256)
 def _tile_plans(shape: LinearProblem, gpu: Gpu) -> tuple[LinearTilePlan, ...]:
-    any_shape = LinearTilePlan(
-        shape.matrix, shape.whole_scales, 0, 0, 0, 0, 0, out_type=shape.out_type, aligned=shape.aligned
+    plan = LinearTilePlan(
+        matrix=shape.matrix, whole_scales=shape.whole_scales, out_type=shape.out_type, aligned=shape.aligned
     )
-    return tuple(in_every_tile_shape(any_shape, gpu, shape.invariant))
-
-
-def _fastest_first(tile_plans: tuple[LinearTilePlan, ...], m: int, gpu: Gpu) -> list[LinearTilePlan]:
-    return sorted(tile_plans, key=lambda plan: tile_cost(plan, 1, [m], gpu))
-
-
-@lru_cache(maxsize=256)
-def _built_tile_plans(shape: LinearProblem, gpu: Gpu) -> tuple[LinearTilePlan, ...]:
-    return tuple(dict.fromkeys(_fastest_first(_tile_plans(shape, gpu), m, gpu)[0] for m in TYPICAL_TOKENS))
-
-
-@planner.plan.register
-def _default_plan(problem: LinearProblem, gpu: Gpu) -> Plan:
-    gpu = planner.figures_for(problem, gpu)
-    if _streams(problem, gpu):
-        return _stream_plan(problem.for_any_m(), ceil_div(problem.m, 8), gpu)
-    return _fastest_first(_built_tile_plans(problem.for_any_m(), gpu), problem.m, gpu)[0]
-
-
-@planner.all_plans.register
-def _all_plans(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    gpu = planner.figures_for(problem, gpu)
-    few = (_default_plan(replace(problem, m=m), gpu) for m in (1, FEW_TOKENS))
-    return tuple(dict.fromkeys((*few, *(() if problem.only_few else _built_tile_plans(problem.for_any_m(), gpu)))))
+    return *in_every_shape(plan, gpu, shape.invariant), *(() if shape.invariant else _narrow_plans(plan, gpu))
 
 
 @planner.possible.register
 def _possible(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    streaming = _stream_plans(problem.for_any_m(), ceil_div(problem.m, 8), gpu) if problem.streams else ()
-    return (*streaming, *_tile_plans(problem.for_any_m(), gpu))
+    shape = problem.for_any_m()
+    heights = range(ceil_div(problem.m, 8), 3) if problem.streams else ()
+    return *(plan for height in heights for plan in _stream_plans(shape, height, gpu)), *_tile_plans(shape, gpu)
 
 
-@planner.candidates.register
-def _candidates(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    """The default, and its likeliest rivals."""
-    shape, token_tiles = problem.for_any_m(), ceil_div(problem.m, 8)
-    found: list[Plan] = [_default_plan(problem, gpu)]
-    if problem.streams:
-        found += neighbours(_stream_plan(shape, token_tiles, gpu), _stream_plans(shape, token_tiles, gpu))
-    found += _fastest_first(_tile_plans(shape, gpu), problem.m, gpu)[: 2 if problem.streams else 5]
-    return tuple(dict.fromkeys(found))
+@choice.typical_sizes.register
+def _typical_sizes(problem: LinearProblem, gpu: Gpu) -> list[int]:
+    most = problem.most_rows(gpu)
+    return list(dict.fromkeys(min(rows, most) for rows in TYPICAL_ROWS))
+
+
+@choice.helpers.register
+def _helpers(plan: LinearTilePlan, problem: LinearProblem) -> tuple[Plan, ...]:
+    return (plan.finish,) if plan.warps_k == 1 and not problem.invariant else ()
+
+
+choice.choose_for(LinearProblem)

@@ -4,7 +4,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from ...base.formats import FEW_TOKENS, FloatType
+from ...base.gpus import Gpu
 from ...core.problem import Problem
+from ...weights.crossing import most_exact_rows
+from ..gemm.problem import MAX_M
 from ..matmul.matrix import Matrix
 
 
@@ -19,11 +22,18 @@ class LinearProblem(Problem):
     aligned: bool = True  # every row of the output starts on a 16-byte boundary
     whole_scales: bool = False  # a row's scales for 128 elements are several, and one aligned load gets them
     invariant: bool = False  # a row's bits must not depend on m
-    only_few: bool = False  # more than FEW_TOKENS rows are another problem's
+    only_few: bool = False  # rows beyond the crossing are quantised, and so another problem's
 
     @property
     def streams(self) -> bool:
         return self.m <= FEW_TOKENS and not self.invariant
+
+    @property
+    def rows(self) -> int:
+        return self.m
+
+    def most_rows(self, gpu: Gpu) -> int:
+        return (self.only_few and most_exact_rows(self.matrix.format, self.matrix.scale_depth, gpu)) or MAX_M
 
     def describe(self) -> str:
         return f"linear {self.matrix}"

@@ -1,39 +1,130 @@
-"""Estimates the times of tiled plans, in microseconds. They only have to rank the plans of one problem."""
+"""The one estimate of time for the kernels of `linear` and `moe`, in microseconds, from a card's profile.
 
-from collections.abc import Sequence
-from statistics import fmean
+Memory, the tensor cores, the warps' instructions and their waits each set a limit. The estimate is a little above the
+highest, since they never overlap perfectly.
+"""
 
-from ...base.gpus import GPUS, Gpu
-from ...base.integers import align, ceil_div
-from .plan import TilingPlan
+from math import ceil, sqrt
 
-# These were fitted on an H100. Work is counted for each weight, in units of one token's mma.sync.
-UNIT_US = 0.46e-6
-WIDENING, WGMMA = 28, 0.55
-READING_A_TOKEN = 0.6  # from shared memory, once for all the tiles of a warp
-EPILOGUE_K, STAGE_OVERHEAD_K = 96, 8  # writing a tile, and handing over a stage, take as long as this much of K
-STAGE_US = 0.33  # the least that a block takes for one stage
-FEW_WARPS, FEW_STAGES = 1.4, 1.08  # how much slower an SM is with under 8 consumers, and a ring of 2
+from ...base.gpus import Gpu
+from .cost_constants import MatmulCosts
+from .stream import MatmulStreamPlan
+from .tile import MatmulTilePlan
+
+SCHEDULERS = 4  # of an SM, each with its own tensor core
+# This share of the instructions' time always counts. Where memory or the tensor cores would hide the rest, the plan
+# with less work then wins, which stays right on a card that is faster than its profile.
+UNHIDDEN_SHARE = 0.2
 
 
-def tile_cost(plan: TilingPlan, matrices: float, likely_rows: Sequence[int], gpu: Gpu) -> float:
-    """Each of the matrices meets one of the numbers of tokens in `likely_rows`."""
-    matrix, fitted_on = plan.matrix, GPUS["h100"]
-    batches = [ceil_div(rows, plan.block_m) for rows in likely_rows]
-    height = plan.block_m if plan.wgmma else sum(align(rows, 8) for rows in likely_rows) / sum(batches)
-    # Calibration times the FP8 MMA, and not the 16-bit one that these kernels use.
-    slowness = (fitted_on.fp8_tflops / fitted_on.sms) / ((gpu.before_calibration or gpu).fp8_tflops / gpu.sms)
-    work = WIDENING + height * ((WGMMA if plan.wgmma else slowness) + READING_A_TOKEN / plan.tiles)
+def _overlapped(first: float, second: float, third: float = 0) -> float:
+    return float((first**3 + second**3 + third**3) ** (1 / 3))
 
-    tiles = matrices * fmean(batches) * ceil_div(matrix.n, plan.block_n)
-    resident = min(plan.blocks_per_sm, ceil_div(round(tiles), gpu.sms))
-    places = gpu.sms * resident
-    # The number of an expert layer's tiles is not known, so its last round is half full on average.
-    rounds = ceil_div(round(tiles), places) if matrices == 1 else max(1, tiles / places + 0.5)
-    one_round = resident * plan.block_n * (matrix.k + EPILOGUE_K) * work * UNIT_US
-    one_round *= (FEW_WARPS if resident * plan.warps < 8 else 1) * (FEW_STAGES if plan.stages == 2 else 1)
-    computing = rounds * max(one_round, ceil_div(matrix.k, plan.stage_k) * STAGE_US)
 
-    idle_share = 1 - min(1, tiles / (rounds * places))
-    reading = matrices * matrix.n * matrix.row_bytes / (gpu.read_gb_s * 1e3) * (1 + 0.5 * idle_share)
-    return float((computing**4 + reading**4) ** 0.25 * (1 + STAGE_OVERHEAD_K / plan.stage_k))
+def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs: MatmulCosts) -> float:
+    """The time of a scheduler for one strip's instructions, with mma.sync or, for no tokens, without the MMAs."""
+    matrix = plan.matrix
+    if plan.tokens:
+        widen = costs.spread_fp4_us * (matrix.bits < plan.tokens.bits)
+    elif matrix.bits == 4:
+        widen = costs.widen_fp4_us + costs.widen_neighbours_us * (not plan.strided)
+        widen += costs.widen_mxfp4_us * (not matrix.format.has_global_scale)
+    else:
+        widen = costs.widen_fp8_us * (matrix.bits == 8)
+    each = costs.token_mma_us + (costs.token_load_us + costs.token_reorder_us * plan.strided) / plan.tiles
+    if plan.tokens:
+        each *= plan.tokens.bits / 16
+    return widen + token_tiles * (each + costs.token_scale_us * (matrix.scales_sums or bool(plan.tokens)))
+
+
+def _tensor_us(plan: MatmulStreamPlan | MatmulTilePlan, tokens: float, gpu: Gpu) -> float:
+    """The time of a tensor core for one strip, at the card's rate."""
+    tflops = gpu.fp8_tflops * 8 / plan.tokens.bits if plan.tokens else gpu.bf16_tflops
+    return 2 * 16 * 128 * tokens * SCHEDULERS * gpu.sms / (tflops * 1e6)
+
+
+def _weight_us(plan: MatmulStreamPlan | MatmulTilePlan, gpu: Gpu) -> float:
+    """The time to read the weight, or one expert's, from memory."""
+    matrix = plan.matrix
+    scale_bytes = matrix.block_scale_bytes / 128 / matrix.scales.rows if matrix.scales else 0
+    return matrix.n * matrix.k * (matrix.bits / 8 + scale_bytes) / (gpu.read_gb_s * 1e3)
+
+
+def stream_us(
+    plan: MatmulStreamPlan, gpu: Gpu, blocks: float, reads: float, rows: float, experts: float = 0, warp_us: float = 0
+) -> float:
+    """`blocks` read `reads` weights in all. A warp multiplies `rows` tokens, and takes `experts` experts in turn.
+
+    `warp_us` is further work of the SM for each warp.
+    """
+    costs, matrix = MatmulCosts.of(gpu), plan.matrix
+    in_sm, turns = ceil(blocks / gpu.sms), experts or 1
+    strips = plan.trip_bytes / (16 * matrix.bits)  # of each tile, in a trip
+    issue = plan.tiles * strips * _strip_us(plan, plan.token_tiles, costs)
+    l1 = strips * rows * costs.direct_line_us
+    trips = plan.warps / plan.warps_k * ceil(matrix.row_bytes / plan.trip_bytes) * turns
+    tensor = plan.tiles * strips * _tensor_us(plan, 8 * plan.token_tiles, gpu) * costs.ring_mma_share
+    each_trip = _overlapped(issue, tensor) / SCHEDULERS + l1
+    busy = in_sm * (trips * each_trip + plan.warps * (costs.direct_warp_us + warp_us))
+
+    later_share = costs.direct_overlap_share if plan.overlaps else 1
+    trip = issue * costs.direct_alone_share + (not plan.early_tokens) * plan.trip_bytes / 64 * costs.direct_token_us
+    turn = plan.trips * trip + costs.direct_trip_us * (1 + (plan.trips - 1) * later_share)
+    block = costs.direct_wave_us + plan.warps_k * costs.direct_sum_us + ceil(turns) * turn
+    waits = ceil(in_sm / plan.blocks_per_sm) * (block + ceil(experts) * costs.direct_expert_us)
+
+    memory = reads * _weight_us(plan, gpu) * (1 + costs.direct_long_trip_share * (plan.trip_bytes > 128))
+    # Nothing overlaps the loads of the first trip, or the work on the last.
+    ends = costs.direct_fill_share * min(memory, busy) / (plan.trips * turns * ceil(in_sm / plan.blocks_per_sm))
+    return costs.direct_launch_us + ends + _overlapped(memory, busy, waits) + UNHIDDEN_SHARE * busy
+
+
+class RingTimes:
+    """The times of a tile kernel's stages and jobs, for batches that its main loop multiplies as `height` tokens."""
+
+    def __init__(self, plan: MatmulTilePlan, gpu: Gpu, height: float, gathers: bool = False) -> None:
+        costs, matrix = MatmulCosts.of(gpu), plan.matrix
+        self._plan, self._sms, self._costs = plan, gpu.sms, costs
+        strips = plan.tiles * plan.stage_k / plan.warps_k / 128  # of a warp, in a stage
+        self._tensor = strips * _tensor_us(plan, height, gpu)
+        if plan.wgmma:
+            self._tensor *= costs.ring_wgmma_share
+            scaling = costs.token_scale_us * height / 8 * (plan.core == "scaling_wgmma")
+            issue = strips * (_strip_us(plan, 0, costs) * costs.ring_wgmma_widen_share + scaling)
+            wait = strips * (costs.ring_fp8_wait_us if plan.tokens else costs.ring_wgmma_wait_us)
+            wait += self._tensor * bool(scaling)
+        else:
+            self._tensor *= costs.ring_mma_share
+            issue, wait = strips * _strip_us(plan, height / 8, costs), costs.ring_scale_wait_us * matrix.scales_sums
+        issue *= 1 + costs.ring_crowding_share / (1 + plan.spare_registers / 16)
+        self._issue = issue + costs.ring_stage_us
+        self._alone = costs.ring_wait_us + wait + issue * costs.ring_alone_share
+
+        scale_copies = plan.block_n / plan.scale_span * plan.stage_k / plan.scale_copy_k if matrix.scales else 0
+        each_token = (costs.ring_copy_us + costs.ring_gather_us * gathers) * plan.token_bits / 16
+        self._copies = scale_copies * costs.ring_row_us + plan.stage_k / 128 * height * each_token
+        row_bytes = plan.stage_k * matrix.bits / 8
+        self._copies += plan.block_n * row_bytes / 256 * costs.ring_copy_us
+        self._memory = _weight_us(plan, gpu) * plan.block_n / matrix.n * min(1, plan.stage_k / matrix.k)
+        self._memory *= 1 + costs.ring_short_row_share * 64 / row_bytes
+
+        each_output = costs.ring_output_us + costs.ring_sum_us * (plan.warps_k - 1)
+        # One block's results partly overlap the other's main loop.
+        self.job_us = costs.ring_job_us + plan.block_n * height * each_output * sqrt(plan.blocks_per_sm)
+
+    def _work_and_loads(self, blocks: float, batches: float) -> tuple[float, float]:
+        in_sm = ceil(blocks / self._sms)
+        warps = in_sm * self._plan.warps / SCHEDULERS
+        work = _overlapped(warps * self._issue, warps * self._tensor, self._alone)
+        return work, _overlapped(blocks / batches * self._memory, in_sm * self._copies)
+
+    def stage_us(self, blocks: float, batches: float) -> float:
+        """The time of a stage while `blocks` run at once, and `batches` of them read the same weights."""
+        work, loads = self._work_and_loads(blocks, batches)
+        issue = ceil(blocks / self._sms) * self._plan.warps / SCHEDULERS * self._issue
+        refill = (self._costs.ring_load_us + work) / self._plan.stages
+        return _overlapped(work, loads, refill) + UNHIDDEN_SHARE * issue
+
+    def launch_us(self, blocks: float, batches: float) -> float:
+        """Nothing overlaps the loads of the first stage, or the work on the last."""
+        return self._costs.ring_launch_us + self._costs.ring_fill_share * min(self._work_and_loads(blocks, batches))

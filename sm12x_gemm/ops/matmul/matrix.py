@@ -3,8 +3,10 @@
 from dataclasses import dataclass
 
 from ...base.formats import FloatType, ScaleFormat, ValueType
-from ...weights.formats import Format, format_of_types
+from ...weights.formats import FORMATS, Format, format_of_types
 from ..gemm.problem import MAX_K, MAX_N
+
+_BITS = {each.value_type: each.bits for each in FORMATS.values()}
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +25,36 @@ class Matrix:
 
     @property
     def bits(self) -> int:
-        return self.format.bits
+        return _BITS[self.type]
 
     @property
     def row_bytes(self) -> int:
         return self.k * self.bits // 8
+
+    @property
+    def scale_depth(self) -> int:
+        return self.scales.depth if self.scales else 128
+
+    @property
+    def block_scale_bytes(self) -> int:
+        """The size of a row's scales for 128 elements."""
+        return 128 // self.scales.depth * self.scales.bytes if self.scales else 0
+
+    @property
+    def scales_sums(self) -> bool:
+        """Whether its scales multiply partial sums in float32, since they cannot multiply the values exactly."""
+        if not self.scales or self.format.has_global_scale:
+            return False
+        return not (self.bits == 4 and self.scales.is_ue8m0 and self.x_type == "bf16")
+
+    @property
+    def could_have_whole_scales(self) -> bool:
+        """Whether one aligned copy would get a row's scales for 128 elements, if they are contiguous."""
+        return self.scale_depth < 128 and self.block_scale_bytes >= 4 and self.k % 128 == 0
+
+    def gains_by_strided_pairs(self, tiles: int, token_tiles: int) -> bool:
+        """Whether widening FP4 in another order saves a warp more instructions than reordering its tokens takes."""
+        return self.bits == 4 and self.x_type == "bf16" and token_tiles < 2 * tiles
 
     def __str__(self) -> str:
         return f"{self.n}x{self.k} {self.type}" + (f" {self.scales}" if self.scales else "")

@@ -25,7 +25,13 @@ _STRIDES = (
 )
 # Weight in weight.cuh.
 WEIGHT_FIELDS = Struct(
-    values=POINTER, scales=POINTER, globals=POINTER, bias=POINTER, **dict.fromkeys(_STRIDES, I64), bias_type=I32
+    values=POINTER,
+    scales=POINTER,
+    globals=POINTER,
+    bias=POINTER,
+    **dict.fromkeys(_STRIDES, I64),
+    bias_type=I32,
+    up_rows_gap=I32,
 )
 
 
@@ -49,29 +55,19 @@ class Operand:
 
     @property
     def whole_scales(self) -> bool:
-        if self.scales is None or not could_have_whole_scales(self.matrix):
+        if self.scales is None or not self.matrix.could_have_whole_scales:
             return False
-        size, is_packed = stage_scale_bytes(self.matrix), self.scales.dtype == torch.int32
+        size, is_packed = self.matrix.block_scale_bytes, self.scales.dtype == torch.int32
         is_aligned = not any(offset % size for offset in (self.scales.data_ptr(), *byte_strides(self.scales)[:2]))
         return is_aligned and (is_packed or self.scales.stride(2) == 1)
 
-    def tensor_map(self, box_rows: int, box_k: int, rows: slice = slice(None)) -> Mapped:
+    def tensor_map(self, box_rows: int, stage_k: int, rows: slice = slice(None)) -> Mapped:
         """For the tile kernel, over some of the rows."""
-        view, box_bytes = self.values[:, rows], box_k * self.matrix.bits // 8
+        view, box_bytes = self.values[:, rows], min(128, stage_k * self.matrix.bits // 8)
         (experts, count, row_bytes), (expert_stride, row_stride, _) = view.shape, byte_strides(view)
         strides, box = map_strides(row_stride, expert_stride), (box_bytes, box_rows, 1)
         shape = TensorMapShape(1, (row_bytes, count, experts), strides, box, box_bytes)
         return Mapped(self.fields["values"], shape, int(view.storage_offset() - self.values.storage_offset()))
-
-
-def stage_scale_bytes(matrix: Matrix) -> int:
-    """The size of a row's scales for 128 elements."""
-    return 128 // matrix.scales.depth * matrix.scales.bytes if matrix.scales else 0
-
-
-def could_have_whole_scales(matrix: Matrix) -> bool:
-    """Whether contiguous scales would be whole ones."""
-    return bool(matrix.scales and matrix.scales.depth < 128 and stage_scale_bytes(matrix) >= 4 and matrix.k % 128 == 0)
 
 
 def check_scales(arguments: Arguments, name: str, values: Tensor, format: Format) -> tuple[Tensor, Block]:
@@ -96,6 +92,20 @@ def check_scales(arguments: Arguments, name: str, values: Tensor, format: Format
         if any(offset % 2 for offset in (scales.data_ptr(), *byte_strides(scales)[:-1])):
             raise arguments.error(f"{name} has strides {scales.stride()}, but its rows must start on even addresses.")
     return found
+
+
+def _check_scales_by_part(arguments: Arguments, name: str, values: Tensor, format: Format) -> tuple[Tensor, Block]:
+    """As `check_scales`, for [experts, 2, rows, columns], in which the gate rows and the up rows each start a block."""
+    (n, k), scales = format.size(values), arguments.tensor(name, format.scale_dtypes)
+    found = scales.shape[1] == 2 and format.block_scales(scales[:, 0], values[:, : n // 2])
+    if not found or found[1][0] == 1 or found[0].shape != scales[:, 0].shape:
+        usual = (len(values), 2, ceil_div(n // 2, 128), ceil_div(k, 128))
+        raise arguments.error(
+            f"{name} has shape {tuple(scales.shape)}, but with four dimensions must have a scale for each square block "
+            f"of the gate rows and of the up rows, as in {usual}."
+        )
+    arguments.contiguous(name)
+    return scales.flatten(1, 2).view(found[0].dtype), found[1]
 
 
 def _global_strides(scales: Tensor, values: Tensor, parts: int) -> tuple[int, int, int] | None:
@@ -126,7 +136,7 @@ def check_weight(
     arguments.rows_aligned(names.values)
 
     given, matrix = arguments.tensors[names.scales], Matrix(n, k, format.value_type, None, x_type)
-    scales, global_name, global_strides = None, names.globals, None
+    scales, global_name, global_strides, gap = None, names.globals, None, 0
     if not format.scale_dtypes:
         if given is not None or x_type != "bf16":
             raise arguments.error(
@@ -139,7 +149,11 @@ def check_weight(
     ):
         global_name = names.scales  # scales of whole rows cost nothing as global ones
     else:
-        scales, block = check_scales(arguments, names.scales, values, format)
+        if parts == 2 and isinstance(given, Tensor) and given.dim() == 4:
+            scales, block = _check_scales_by_part(arguments, names.scales, values, format)
+            gap = -(n // 2) % block[0]
+        else:
+            scales, block = check_scales(arguments, names.scales, values, format)
         scales = scales if dims == 3 else scales[None]
         matrix = replace(matrix, scales=ScaleFormat(SCALE_TYPES.get(scales.dtype, "e4m3"), *block))
 
@@ -163,4 +177,6 @@ def check_weight(
     strides = [*byte_strides(values)[:2], *([0] * 3 if scales is None else byte_strides(scales))]
     strides += [*(global_strides or [0] * 3), *bias_strides]
     fields = {"values": names.values, "scales": names.scales, "globals": global_name, "bias": names.bias}
-    return Operand(matrix, values, scales, fields | dict(zip(_STRIDES, strides, strict=True), bias_type=bias_type))
+    return Operand(
+        matrix, values, scales, fields | dict(zip(_STRIDES, strides, strict=True), bias_type=bias_type, up_rows_gap=gap)
+    )

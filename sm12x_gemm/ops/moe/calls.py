@@ -1,7 +1,7 @@
 """moe: from tokens and the router's choices to the layer's output."""
 
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -35,7 +35,7 @@ def moe(
     w13_bias: Tensor | None = None,
     w2_bias: Tensor | None = None,
     output_scale: float = 1.0,
-    quantize_input: bool = False,
+    quantize_input: bool | Literal["prefill"] = False,
     out: Tensor | None = None,
 ) -> Tensor:
     """A layer of routed experts, for weights as their checkpoint holds them.
@@ -48,7 +48,7 @@ def moe(
         x: bfloat16 or float16 [T, H].
         w13: A `Weight` of [E, 2 W, H] values, gate rows and then up rows. Or its bare tensors: bfloat16 values,
             (values, scales), or (values, scales, global_scales). Global and per-tensor scales may be [E, 2], for gate
-            and up. H and W are multiples of 32.
+            and up, and block scales [E, 2, rows, columns]. H and W are multiples of 32.
         w2: [E, H, W], in any of those forms.
         topk_ids: int32 or int64 [T, k], read on the device. An id that is out of range skips its slot.
         topk_weights: float32, bfloat16 or float16 [T, k], used as they are.
@@ -58,8 +58,9 @@ def moe(
         expert_map: int32 [ids]: the expert here that each id stands for, or -1 to skip it.
         w13_bias, w2_bias: float32, bfloat16 or float16 [E, 2 W] and [E, H].
         output_scale: Multiplies the result.
-        quantize_input: For NVFP4 weights, quantises the input of both products to NVFP4. That costs much accuracy,
-            and is meant for long prefills.
+        quantize_input: Whether the input of both products is quantised: to FP8 for FP8 and MXFP4 weights, or to NVFP4
+            for NVFP4 weights, which costs much accuracy. "prefill" does so only where it is faster: when the experts
+            get more rows each than the card's crossing.
         out: Where to write the result. It may be x.
 
     Returns:
@@ -78,8 +79,8 @@ def moe(
             raise ValueError(f"moe: swiglu_limit is {swiglu_limit}, but must be positive, or None for no limit.")
     if not abs(scale := _number("output_scale", output_scale)) <= LARGEST_FLOAT32:
         raise ValueError(f"moe: output_scale is {output_scale}, but must be finite in float32.")
-    if not isinstance(quantize_input, bool):
-        raise TypeError(f"moe: quantize_input is {quantize_input!r}, but must be True or False.")
+    if not (isinstance(quantize_input, bool) or (isinstance(quantize_input, str) and quantize_input == "prefill")):
+        raise TypeError(f"moe: quantize_input is {quantize_input!r}, but must be True, False or 'prefill'.")
     at_most("moe", "the number of tokens in x", len(x), MAX_TOKENS)
     at_most("moe", "the hidden size (the columns of x)", x.shape[1], MAX_SIDE)
     (first_format, *first), (second_format, *second) = unpacked("moe", "w13", w13), unpacked("moe", "w2", w2)

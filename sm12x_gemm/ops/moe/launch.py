@@ -1,4 +1,4 @@
-"""Checks the arguments of `moe` and turns them into launches: two for a few tokens, and four for many."""
+"""Checks the arguments of `moe`, and picks its route."""
 
 from math import inf
 from typing import Any
@@ -7,18 +7,17 @@ import torch
 
 from ...base.encoding import FLOATS
 from ...base.environment import environment
-from ...base.formats import FLOAT_TYPES, float_code
-from ...base.integers import ceil_div
+from ...base.formats import FEW_TOKENS, FLOAT_TYPES, Quantising, float_code
 from ...core.arguments import Arguments, byte_strides
-from ...core.launch import Launch, choose
+from ...core.launch import Launch, announce, choose
 from ...core.operation import operation
-from ..matmul.nvfp4 import check_takes_nvfp4_tokens
-from ..matmul.operand import Operand, check_weight
+from ...weights.crossing import most_exact_rows
+from ..matmul.operand import check_weight
 from ..matmul.tokens import with_aligned_rows
 from .layer import W2, W13, Layer
-from .nvfp4 import quantised_launches
-from .plan import DownPlan, ExpertTilePlan, GateUpPlan
-from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOP_K, Activation, MoeProblem
+from .plan import GateUpPlan
+from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOP_K, Activation
+from .routes import sorted_launches, unsorted_launches
 
 MAX_IDS = 1 << 20  # entries of expert_map
 
@@ -52,47 +51,23 @@ def _check_routing(arguments: Arguments, tokens: int, experts: int) -> dict[str,
     }
 
 
-def _unsorted_launches(layer: Layer, gate_up: GateUpPlan, down: DownPlan) -> list[Launch]:
-    tokens, shared = len(layer.x), {"routing": layer.routing, "hidden": "hidden"}
-    first = {"weight": layer.w13.fields, "x": "x", "x_stride": byte_strides(layer.x)[0], "slots": layer.slots}
-    second = {"weight": layer.w2.fields, "out": "out", "out_stride": byte_strides(layer.out)[0], "tokens": tokens}
-    return [
-        Launch(
-            gate_up, layer.slots * gate_up.matrix.n // (16 * gate_up.tiles), shared | first | {"limit": layer.limit}
-        ),
-        Launch(down, down.blocks(tokens), shared | second | {"output_scale": layer.output_scale}),
-    ]
-
-
-def _sorted_launches(arguments: Arguments, layer: Layer, gate_up: ExpertTilePlan, down: ExpertTilePlan) -> list[Launch]:
-    hidden_size, width, batch_rows = layer.x.shape[1], down.matrix.k, min(gate_up.block_m, down.block_m)
-    sorting = {name: name for name in ("token_of_row", "batches", "batch_count")}
-
-    def tile_launch(
-        plan: ExpertTilePlan, weight: Operand, halves: tuple[slice, slice], fields: dict[str, Any]
-    ) -> Launch:
-        first, second = (weight.tensor_map(plan.block_n // 2, plan.stage_k, rows) for rows in halves)
-        fields |= sorting | {"first_half": first, "second_half": second, "weight": weight.fields, "limit": layer.limit}
-        tiles = layer.most_batches(batch_rows) * ceil_div(plan.matrix.n, plan.block_n)
-        return Launch(plan, min(tiles, arguments.sms * plan.blocks_per_sm), fields)
-
-    interleaved = gate_up.activation == "swigluoai"
-    return [
-        layer.sort(arguments, batch_rows),
-        tile_launch(
-            gate_up,
-            layer.w13,
-            (slice(0, None, 2), slice(1, None, 2)) if interleaved else (slice(width), slice(width, None)),
-            {"x": "x", "x_stride": byte_strides(layer.x)[0], "out": "hidden", "out_stride": 2 * width},
-        ),
-        tile_launch(
-            down,
-            layer.w2,
-            (slice(None), slice(None)),
-            {"x": "hidden", "x_stride": 2 * width, "out": "rows", "out_stride": 2 * hidden_size},
-        ),
-        layer.combine(),
-    ]
+def _quantises_beyond(arguments: Arguments, layer: Layer, wish: Quantising) -> int | None:
+    """The number of slots beyond which the tokens are quantised, or None if they never are."""
+    first, second = layer.w13.matrix, layer.w2.matrix
+    is_able = first.format == second.format and first.format.token_type
+    if wish == "prefill":
+        most = [most_exact_rows(each.format, each.scale_depth, arguments.gpu) or 0 for each in (first, second)]
+        if not (is_able and all(most)):
+            return None
+        # The slots spread over all experts, those of other ranks too.
+        spread = max(most[0] * layer.routing["id_count"], FEW_TOKENS * layer.top_k)
+        return 0 if environment().batch_invariant else spread
+    if wish and not is_able:
+        raise arguments.error(
+            f"quantize_input is True, but needs w13 and w2 in one quantised format. They are {first.format.name} and "
+            f"{second.format.name}."
+        )
+    return 0 if wish else None
 
 
 @operation(
@@ -108,7 +83,7 @@ def moe(
     activation: Activation,
     limit: float | None,
     output_scale: float,
-    quantize_input: bool,
+    quantize_input: Quantising,
 ) -> list[Launch]:
     x = arguments.tensor("x", [torch.bfloat16, torch.float16], 2)
     (tokens, hidden_size), x_type = x.shape, FLOAT_TYPES[x.dtype]
@@ -127,9 +102,10 @@ def moe(
         )
     if not 1 <= experts <= MAX_EXPERTS:
         raise arguments.error(f"w13 holds {experts} experts, but must hold 1 to {MAX_EXPERTS}.")
-    if quantize_input:
-        check_takes_nvfp4_tokens(arguments, W13, w13)
-        check_takes_nvfp4_tokens(arguments, W2, w2)
+    if activation == "swigluoai" and getattr(arguments.tensors[W13.scales], "ndim", 0) == 4:
+        raise arguments.error(
+            f"{W13.scales} has four dimensions, but must have three where gate and up rows alternate."
+        )
     routing = _check_routing(arguments, tokens, experts)
     out = arguments.tensor("out", [x.dtype], 2)
     arguments.shape("out", x.shape, "as x has")
@@ -138,18 +114,15 @@ def moe(
     arguments.writable("out")
     arguments.may_be_output.add("x")  # only the last launch writes, and it does not read x
     arguments.check_device()
+    top_k = arguments.tensors["topk_ids"].shape[1]
+    layer = Layer(x, out, w13, w2, routing, top_k, activation, inf if limit is None else limit, output_scale)
+    most_exact = _quantises_beyond(arguments, layer, quantize_input)
     if not tokens:
         return []
-
-    top_k, invariant = arguments.tensors["topk_ids"].shape[1], environment().batch_invariant
-    layer = Layer(x, out, w13, w2, routing, top_k, inf if limit is None else limit, output_scale)
-    if quantize_input:
-        return quantised_launches(arguments, layer, activation)
-    gate_up, down = (
-        choose(MoeProblem(tokens, experts, top_k, each.matrix, kind, each.whole_scales, invariant), arguments)
-        for each, kind in ((w13, activation), (w2, None))
-    )
-    arguments.scratch("hidden", (layer.slots, width), x.dtype)
-    if isinstance(gate_up, GateUpPlan):
-        return _unsorted_launches(layer, gate_up, down)
-    return _sorted_launches(arguments, layer, gate_up, down)
+    # Both routes are announced, so that a manifest, and a warm-up, covers every number of tokens.
+    for problem in (*layer.problems(False), *layer.problems(True)) if most_exact else ():
+        announce(problem, arguments)
+    plans = [
+        choose(problem, arguments) for problem in layer.problems(most_exact is not None and layer.slots > most_exact)
+    ]
+    return (unsorted_launches if isinstance(plans[0], GateUpPlan) else sorted_launches)(arguments, layer, *plans)

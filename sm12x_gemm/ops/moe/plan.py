@@ -6,11 +6,14 @@ from typing import ClassVar
 
 from ...base.formats import FEW_TOKENS, FloatType
 from ...base.integers import align
-from ...core.parameters import BOOL, F32, I32, I64, POINTER, Struct
+from ...core.parameters import BOOL, F32, I32, I64, POINTER, TENSOR_MAP, Struct
 from ...core.plan import Plan
 from ..matmul.operand import WEIGHT_FIELDS
-from ..matmul.plan import TILE_FIELDS, StreamingPlan, TilingPlan
-from .problem import MAX_EXPERTS, Activation
+from ..matmul.stream import MatmulStreamPlan
+from ..matmul.tile import STORED_FIELDS, MatmulTilePlan
+from ..matmul.tokens import GATHERED_FIELDS, PLAIN_FIELDS
+from ..quantise.rows import QUANTISER_FIELDS, ROWS_FIELDS, TokenForm
+from .problem import MAX_EXPERTS, Activation, MoeProblem
 
 # Routing in routing.cuh.
 ROUTING_FIELDS = Struct(
@@ -21,24 +24,31 @@ ROUTING_FIELDS = Struct(
 )
 
 
-@dataclass(frozen=True)
-class GateUpPlan(StreamingPlan):
+@dataclass(frozen=True, kw_only=True)
+class ExpertStreamPlan(MatmulStreamPlan):
+    top_k: int
+    max_tokens: int = FEW_TOKENS
+
+    def serves(self, problem: MoeProblem) -> bool:
+        return problem.streams and problem.m <= self.max_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class GateUpPlan(ExpertStreamPlan):
     template: ClassVar[str] = "moe/moe_gate_up.cu"
     parameters: ClassVar[Struct] = Struct(
         weight=WEIGHT_FIELDS, routing=ROUTING_FIELDS, x=POINTER, hidden=POINTER, x_stride=I64, slots=I32, limit=F32
     )
 
-    top_k: int = 1
-    activation: Activation = "silu"
-    max_tokens: int = FEW_TOKENS
+    activation: Activation
 
     @property
     def smem_bytes(self) -> int:
         return super().smem_bytes + 32 * self.warps
 
 
-@dataclass(frozen=True)
-class DownPlan(StreamingPlan):
+@dataclass(frozen=True, kw_only=True)
+class DownPlan(ExpertStreamPlan):
     template: ClassVar[str] = "moe/moe_down.cu"
     parameters: ClassVar[Struct] = Struct(
         weight=WEIGHT_FIELDS,
@@ -51,18 +61,15 @@ class DownPlan(StreamingPlan):
     )
     reads_inputs_early: ClassVar[bool] = True
 
-    top_k: int = 1
-    prefetches: bool = False  # L2 is asked for all of a block's weights at its start
+    out_type: FloatType
 
     def blocks(self, tokens: int) -> int:
         return tokens * self.matrix.n // (16 * self.tiles)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DownByExpertPlan(DownPlan):
     template: ClassVar[str] = "moe/moe_down_by_expert.cu"
-
-    max_tokens: int = FEW_TOKENS
 
     @property
     def max_slots(self) -> int:
@@ -80,34 +87,73 @@ class DownByExpertPlan(DownPlan):
         return super().blocks(1)
 
 
-@dataclass(frozen=True)
-class ExpertTilePlan(TilingPlan):
+@dataclass(frozen=True, kw_only=True)
+class ExpertTilePlan(MatmulTilePlan):
     template: ClassVar[str] = "moe/moe_tile.cu"
-    parameters: ClassVar[Struct] = Struct(
-        **TILE_FIELDS, batches=POINTER, batch_count=POINTER, token_of_row=POINTER, limit=F32
-    )
+    height_eighths: ClassVar[tuple[int, ...]] = (2, 4, 6, 7, 8)
 
-    activation: Activation | None = None
+    activation: Activation | None
+
+    @property
+    def parameters(self) -> Struct:  # type: ignore[override]
+        return Struct(
+            first_half=TENSOR_MAP,
+            second_half=TENSOR_MAP,
+            tokens=GATHERED_FIELDS if self.activation else PLAIN_FIELDS,
+            weight=WEIGHT_FIELDS,
+            results=Struct(rows=ROWS_FIELDS, limit=F32) if self.exchange_bytes else STORED_FIELDS,
+            batches=POINTER,
+            batch_count=POINTER,
+            read_once=BOOL,
+        )
+
+    @property
+    def suits_producers(self) -> bool:
+        """Producers that gather keep a register for each of their tokens."""
+        most = (144 if self.warps <= 8 else 64) * self.producer_threads // 128
+        return super().suits_producers and (not self.activation or self.block_m <= most)
+
+    @property
+    def exchange_bytes(self) -> int:
+        return 16 * (128 + 4) * 4 if self.activation and self.tokens else 0
 
     @property
     def scale_span(self) -> int:
+        if not self.activation:
+            return super().scale_span
         rows = self.matrix.scales.rows if self.matrix.scales else 128
         if self.activation == "swigluoai":  # each half of a tile has every other row
             return gcd(max(1, rows // 2), self.block_n // 2)
         # The up rows start at the width, which may lie inside a block of scales.
-        return gcd(super().scale_span, self.matrix.n // 2 if self.activation else 0)
+        return gcd(rows, self.block_n // 2, self.matrix.n // 2)
+
+    def serves(self, problem: MoeProblem) -> bool:
+        return not problem.streams
 
 
-@dataclass(frozen=True)
+_BATCH_LIST = Struct(batches=POINTER, count=POINTER, most_rows=I32)
+
+
+@dataclass(frozen=True, kw_only=True)
 class SortPlan(Plan):
     template: ClassVar[str] = "moe/moe_sort.cu"
-    parameters: ClassVar[Struct] = Struct(
-        routing=ROUTING_FIELDS,
-        **dict.fromkeys(("row_of_slot", "token_of_row", "batches", "batch_count", "expert_ends"), POINTER),
-        **dict.fromkeys(("slots", "slots_each", "batch_rows"), I32),
-    )
+    row_warps: ClassVar[int] = 4
 
     top_k: int
+    tokens: TokenForm | None = None  # further blocks quantise the tokens so
+    x_type: FloatType = "bf16"
+
+    @property
+    def parameters(self) -> Struct:  # type: ignore[override]
+        return Struct(
+            routing=ROUTING_FIELDS,
+            row_of_slot=POINTER,
+            token_of_row=POINTER,
+            gate_up=_BATCH_LIST,
+            down=_BATCH_LIST,
+            **dict.fromkeys(("slots", "slots_each", "sorting_blocks"), I32),
+            **({"quantiser": QUANTISER_FIELDS} if self.tokens else {}),
+        )
 
     @property
     def threads(self) -> int:
@@ -115,10 +161,10 @@ class SortPlan(Plan):
 
     @property
     def smem_bytes(self) -> int:
-        return 8 * (self.threads + self.threads // 32)
+        return 8 * self.threads + 12 * self.threads // 32
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class CombinePlan(Plan):
     template: ClassVar[str] = "moe/moe_combine.cu"
     parameters: ClassVar[Struct] = Struct(

@@ -3,9 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import ClassVar, Literal, get_args
 
-from ...base.formats import FEW_TOKENS
+from ...base.formats import FEW_TOKENS, FloatType
 from ...core.problem import Problem
 from ..matmul.matrix import Matrix
+from ..quantise.rows import NVFP4_TOKENS, TokenForm
 
 Activation = Literal["silu", "swigluoai", "gelu_tanh"]
 ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
@@ -27,18 +28,31 @@ class MoeProblem(Problem):
     activation: Activation | None  # None for the second half
     whole_scales: bool = False  # as in LinearProblem
     invariant: bool = False  # a token's bits must not depend on m
+    quantised: bool = False  # the tokens are, to the type that suits the weight
 
     @property
     def streams(self) -> bool:
         """Whether the layer goes without the sort. Both halves agree on that."""
-        return self.m <= FEW_TOKENS and not self.invariant
+        return self.m <= FEW_TOKENS and not (self.invariant or self.quantised)
+
+    @property
+    def rows(self) -> float:
+        """Those of an average expert."""
+        return self.m * self.top_k / self.experts
+
+    @property
+    def multiplied(self) -> Matrix:
+        """The weight as the kernels take it. Between the halves, values are bf16 whatever the type of the tokens."""
+        return self.matrix if self.activation and not self.quantised else replace(self.matrix, x_type="bf16")
 
     def describe(self) -> str:
-        return f"top-{self.top_k} of {self.experts} {self.activation or 'down'} {self.matrix}"
+        tokens = " quantised" * self.quantised
+        return f"top-{self.top_k} of {self.experts} {self.activation or 'down'} {self.matrix}{tokens}"
 
     def requirements(self) -> dict[str, bool]:
         sides = (self.matrix.n / (2 if self.activation else 1), self.matrix.k)
         return self.matrix.requirements() | {
+            "bf16 weights take only 16-bit tokens": not self.quantised or bool(self.matrix.format.token_type),
             f"there must be 1 to {MAX_EXPERTS} experts": 1 <= self.experts <= MAX_EXPERTS,
             f"a token must choose 1 to {MAX_TOP_K} of them": 1 <= self.top_k <= MAX_TOP_K,
             f"the hidden size and the width must be multiples of 32, up to {MAX_SIDE}": all(
@@ -51,3 +65,24 @@ class MoeProblem(Problem):
 
     def batch_invariant(self) -> "MoeProblem":
         return replace(self, invariant=True)
+
+
+@dataclass(frozen=True, slots=True)
+class SlotQuantiseProblem(Problem):
+    """The sort of a layer whose tokens are quantised, which that launch does too."""
+
+    kind: ClassVar[str] = "moe_quantise"
+
+    top_k: int
+    x_type: FloatType = "bf16"
+    activation: Activation | None = None  # only stored files have one. It changes no plan
+    tokens: TokenForm = NVFP4_TOKENS
+
+    def describe(self) -> str:
+        return f"sort that quantises to {self.tokens.type}"
+
+    def requirements(self) -> dict[str, bool]:
+        return {
+            f"a token has 1 to {MAX_TOP_K} experts": 1 <= self.top_k <= MAX_TOP_K,
+            "tokens have 16 bits": self.x_type != "f32",
+        }

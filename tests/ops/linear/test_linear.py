@@ -16,10 +16,13 @@ from sm12x_gemm.testing.cases import absolute
 pytest_plugins = "call_fixtures"
 
 
-def check(x, weight, bias, block, stored=None):
+def check(x, weight, bias, block, stored=None, by_row=False):
     y = sm12x_gemm.linear(x, *stored or weight, bias, quantize_input=True)
     assert (y.shape, y.dtype) == ((*x.shape[:-1], N), x.dtype)
     a = reference.dequantise(reference.per_token_cast_to_fp8(x.reshape(-1, K), False), (1, 128))
+    if by_row:
+        scales = x.float().abs().amax(1, keepdim=True) * (1 / 448)
+        a = (x.float() * (1 / scales)).to(torch.float8_e4m3fn).double() * scales
     exact = a @ reference.dequantise(weight, block).T
     magnitude = a.abs() @ reference.dequantise(absolute(weight), block).T
     if bias is not None:
@@ -54,7 +57,7 @@ def test_one_scale_for_the_weight_or_for_each_row(device, shape):
     random = Random(device)
     values, scales = random.values((N, K)), random.normal(shape).abs() / 64
     weight = values, scales.reshape(-1, 1).expand(N, 6)
-    check(random.normal((3, K), torch.bfloat16), weight, None, (1, 128), (values, scales))
+    check(random.normal((3, K), torch.bfloat16), weight, None, (1, 128), (values, scales), by_row=True)
 
 
 def test_mxfp4_stored_as_plain_bytes(device):

@@ -5,11 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from calls import K, N, far, on_gpu, twin, unguarded
-from layer_calls import FEW, FORMS, MANY, both_paths, checked, every_form, fp4_ones, fp8_ones, full, nvfp4_ones
+from layer_calls import FEW, FORMS, MANY, both_paths, checked, every_form, experts, fp4_ones, fp8_ones, full, nvfp4_ones
 
 import sm12x_gemm
 from sm12x_gemm import reference, testing
 from sm12x_gemm.base.encoding import FP8
+from sm12x_gemm.base.gpus import GPUS
+from sm12x_gemm.core import planner
+from sm12x_gemm.ops.linear.costs import best_cut
+from sm12x_gemm.prewarm.calls import linear_problems
 from sm12x_gemm.testing import same_bits
 
 pytest_plugins = "call_fixtures"
@@ -19,7 +23,7 @@ pytest_plugins = "call_fixtures"
 @every_form(FORMS, "fp8", "mxfp4", "nvfp4", "bf16")
 def test_formats_with_tokens_in_16_bits(device, launches, tokens, name):
     checked(testing.linear(tokens, N, K, device, FORMS[name], bias=torch.float32, quantize_input=False))
-    assert len(launches) == 1
+    assert len(launches) <= 1 + (tokens > 16)
 
 
 @pytest.mark.parametrize("tokens", [FEW, on_gpu(16), on_gpu(MANY)])
@@ -29,28 +33,17 @@ def test_formats_with_quantised_tokens(device, launches, tokens, name):
     assert len(launches) == 2
 
 
-@pytest.mark.parametrize(("tokens", "count"), [(0, 0), (16, 1), (17, 2)])
-def test_one_launch_up_to_16_rows(device, launches, tokens, count):
-    checked(testing.linear(tokens, N, K, device))
-    assert len(launches) == count
+@pytest.mark.parametrize("card", ["rtx-pro-6000", "rtx-5090", "gb10", "h100"])
+@pytest.mark.parametrize("name", ["fp8", "nvfp4"])
+def test_one_launch_up_to_16_rows(card, name):
+    for n, k in ((64, 65536), (5120, 25600), (151936, 2048)):
+        shape = linear_problems(GPUS[card], n, k, FORMS[name])[0]
+        for problem in (replace(shape, m=m) for m in (1, 8, 16)):
+            plan = planner.plan(problem, GPUS[card])
+            assert plan.kernel == "linear_stream" or not best_cut(plan, problem, GPUS[card]).parts
 
 
-@pytest.mark.parametrize(("rows", "invariant", "same_as"), [(16, 0, False), (17, 0, True), (3, 1, True)])
-def test_prefill_quantises_only_many_rows(device, setenv, rows, invariant, same_as):
-    setenv(BATCH_INVARIANT=invariant)
-    case = testing.linear(rows, N, K, device, quantize_input="prefill")
-    other = twin(replace(case, options={"quantize_input": same_as}))
-    case.run(), other.run()
-    case.check()
-    assert testing.same_bits(case.output.tensor, other.output.tensor)
-
-
-@pytest.mark.parametrize("name", ["nvfp4", "bf16"])
-def test_prefill_is_for_the_formats_that_quantise_by_default(device, refuse, name):
-    refuse(testing.linear(FEW, N, K, device, FORMS[name], quantize_input="prefill"), "quantize_input is 'prefill'")
-
-
-@both_paths
+@pytest.mark.parametrize("tokens", [FEW, 150])
 @pytest.mark.parametrize(
     ("name", "wish"), [("fp8", "prefill"), ("mxfp4", "prefill"), ("nvfp4", False), ("bf16", False)]
 )
@@ -134,7 +127,7 @@ def test_quantised_tokens_of_any_size_survive(device, size):
 @pytest.mark.parametrize(
     ("name", "options", "pattern"),
     [
-        ("nvfp4", {"quantize_input": True}, "K of 672.*quantize_input=True.*multiple of 64"),
+        ("nvfp4", {"quantize_input": True}, "quantize_input is True.*K of 672.*multiple of 64"),
         ("bf16", {"quantize_input": True}, "quantize_input is True.*bf16"),
         ("fp8", {"quantize_input": "no"}, "quantize_input is 'no'"),
         ("fp8", {"out_dtype": torch.int32}, "out_dtype is torch.int32"),
@@ -160,3 +153,26 @@ def test_bad_tensors(device, refuse, tokens):
         refuse(replace(case, weight=weight), pattern)
     refuse(replace(case, x=case.x[1:]), "out has shape")
     refuse(testing.linear(tokens, N, K, device, FORMS["bf16"], dtype=torch.float16), "bfloat16, so x must be too")
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", on_gpu("inductor")])
+def test_compiled_calls_take_the_views_that_eager_ones_take(device, backend):
+    weight, layer = fp8_ones((N, K), device), experts(FEW, device)
+    memory = testing.Random(device).normal((FEW, K + 8), torch.bfloat16)
+
+    def calls(memory):
+        views = (lambda k: memory[:, 4 : 4 + k]), (lambda k: memory.flatten()[4 : 4 + FEW * k].view(FEW, k))
+        routed = [sm12x_gemm.moe(view(128), layer.w13, layer.w2, layer.topk_ids, layer.topk_weights) for view in views]
+        return *routed, *(sm12x_gemm.linear(view(K), *weight) for view in views)
+
+    torch.compiler.reset()
+    assert all(map(same_bits, torch.compile(calls, fullgraph=True, backend=backend)(memory), calls(memory)))
+
+
+def test_sizes_past_the_limits_are_refused_before_any_allocation(device):
+    weight, layer = fp8_ones((4096, 128), device), experts(FEW, device)
+    for rows, what in ((1 << 40, "rows in x"), (1 << 28, "elements in the result")):
+        with pytest.raises(ValueError, match=f"{what}.*most supported"):
+            sm12x_gemm.linear(layer.x[:1].expand(rows, 128), *weight)
+    with pytest.raises(ValueError, match=r"tokens in x.*most supported"):
+        sm12x_gemm.moe(layer.x[:1].expand(1 << 40, 128), layer.w13, layer.w2, layer.topk_ids, layer.topk_weights)

@@ -6,7 +6,8 @@ from calls import K, N, on_gpu
 from layer_calls import FEW, FORMS, MANY, fp8_ones, full
 
 import sm12x_gemm
-from sm12x_gemm import reference, testing
+from sm12x_gemm import nn, reference, testing
+from sm12x_gemm.weights import conversion
 
 pytest_plugins = "call_fixtures"
 
@@ -59,3 +60,15 @@ def test_scales_that_ask_for_a_gradient_raise_in_the_backward_pass(device, linea
     assert (result == 128).all()
     with pytest.raises(NotImplementedError, match=r"linear.*no gradient"):
         result.sum().backward()
+
+
+@pytest.mark.parametrize("name", ["fp8", "fp8-rows", "mxfp4", "nvfp4"])
+def test_tiny_weights_keep_their_gradient_in_float16_slice_by_slice(device, monkeypatch, name):
+    monkeypatch.setattr(conversion, "SLICE_VALUES", 50 * K)
+    random, layer = testing.Random(device), torch.nn.Linear(K, N, bias=False, device=device)
+    layer.weight.data = random.normal((N, K)) * 1e-6
+    module, x = nn.Linear.from_float(layer, name), random.normal((FEW, K), torch.float16).requires_grad_()
+    from_above = random.normal((FEW, N), torch.float16) * 1000
+    module(x).backward(from_above)
+    exact = from_above.double() @ reference.dequantise_weight(*module.state_dict().values())
+    assert 0 < (x.grad - exact).norm() < 4e-4 * exact.norm()

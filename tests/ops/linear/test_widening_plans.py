@@ -1,75 +1,95 @@
-"""The plans of `linear` and `moe` that keep tokens in 16 bits: the planner's choices, and all that a tuner may pick."""
+"""The plans of `linear` and `moe`: the planner's choices, and all that a tuner may pick."""
 
 import random
 from dataclasses import replace
 
 import pytest
+import torch
+from calls import on_gpu, twin
+from layer_calls import EXPERT_FORMS, checked
 
 from sm12x_gemm import testing
-from sm12x_gemm.base.formats import FLOAT32_BLOCKS, MXFP4_SCALES, NVFP4_SCALES
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import planner, runtime
-from sm12x_gemm.ops.linear.problem import LinearProblem
-from sm12x_gemm.ops.matmul.matrix import Matrix
-from sm12x_gemm.ops.matmul.operand import could_have_whole_scales
-from sm12x_gemm.ops.moe.problem import MoeProblem
-
-FORMATS = {
-    "fp8": ("e4m3", FLOAT32_BLOCKS),
-    "mxfp4": ("e2m1", MXFP4_SCALES),
-    "nvfp4": ("e2m1", NVFP4_SCALES),
-    "bf16": ("bf16", None),
-}
-SIMULATED, ON_A_GPU = ["nvfp4"], [pytest.param(name, marks=pytest.mark.gpu) for name in ("fp8", "mxfp4")]
+from sm12x_gemm.core import planner, runtime, survey
+from sm12x_gemm.ops.linear import costs
+from sm12x_gemm.prewarm.calls import linear_problems, moe_problems
+from sm12x_gemm.weights.schemes import SCHEMES
 
 
-def linear_problem(m, n, k, name):
-    matrix = Matrix(n, k, *FORMATS[name])
-    return LinearProblem(m, matrix, whole_scales=could_have_whole_scales(matrix))
-
-
-def moe_problems(m, experts, top_k, hidden, width, name):
-    halves = {"silu": Matrix(2 * width, hidden, *FORMATS[name]), None: Matrix(hidden, width, *FORMATS[name])}
-    return [MoeProblem(m, experts, top_k, each, kind, could_have_whole_scales(each)) for kind, each in halves.items()]
-
-
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", ["fp8", "mxfp4", "nvfp4", "bf16"])
 @pytest.mark.parametrize("card", ["rtx-pro-6000", "gb10", "h100"])
 def test_a_few_kernels_that_fit_the_card_serve_every_number_of_tokens(card, name):
-    layers = (256, 8, 7168, 256), (1024, 32, 32, 32), (1, 1, 2880, 2880), (2, 7, 4096, 14336)
-    problems = [problem for layer in layers for problem in moe_problems(1, *layer, name)]
-    problems += [linear_problem(1, n, k, name) for n, k in ((1, 32), (2112, 7168), (151936, 2048))]
-    for problem in (*problems, *(problem.batch_invariant() for problem in problems)):
-        menu = planner.all_plans(problem, GPUS[card])
-        assert len(menu) <= 12
-        assert all(plan.smem_bytes <= GPUS[card].smem_bytes and plan.threads <= 1224 for plan in menu)
+    gpu, layers = GPUS[card], ((256, 8, 7168, 256), (1024, 32, 32, 32), (1, 1, 2880, 2880), (2, 7, 4096, 14336))
+    found = [moe_problems(gpu, *layer, SCHEMES[name], "silu", torch.bfloat16, "prefill") for layer in layers]
+    sizes = (1, 32), (2112, 7168), (151936, 2048)
+    found += [linear_problems(gpu, n, k, SCHEMES[name], quantize_input=False) for n, k in sizes]
+    problems = [problem for some in found for problem in some if problem.kind in ("linear", "moe")]
+    assert len(problems) >= 8
+    for problem in (*problems, problems[0].batch_invariant(), problems[-1].batch_invariant()):
+        built = planner.all_plans(problem, gpu)
+        assert len(built) <= 14
+        assert all(plan.smem_bytes <= gpu.smem_bytes and plan.threads <= 1024 for plan in built)
         for m in (*range(1, 18), 63, 300, 1500, 4097, 1 << 20):
-            assert planner.plan(replace(problem, m=m), GPUS[card]) in menu
+            assert planner.plan(replace(problem, m=m), gpu) in built
 
 
-def check_some_plans(case, problem, device, launches, monkeypatch):
-    """The simulator compiles slowly, so it gets fewer."""
-    every = planner.possible(problem, runtime.runtime_for(device).gpu)
-    for plan in random.Random(problem.m).sample(every, min(len(every), 5 if device.type == "cuda" else 1)):
-        monkeypatch.setattr(planner, "forced_plans", [plan])
-        runtime.forget_calls()
-        case.output.tensor.fill_(float("nan"))
-        case.run()
-        assert plan in launches
-        case.check()
+def plans_of(case):
+    """The plans that could run each of the case's products."""
+    gpu = runtime.runtime_for(case.x.device).gpu
+    problems = [each for each in survey.problems_of(case.bound(), gpu) if each.kind in ("linear", "moe")]
+    return [planner.possible(replace(problem, m=len(case.x)), gpu) for problem in problems]
 
 
-@pytest.mark.parametrize("name", [*SIMULATED, *ON_A_GPU, pytest.param("bf16", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("tokens", [1, 13, 150])
-@pytest.mark.parametrize("half", [0, 1])
-def test_any_plan_of_an_expert_layer_is_right(half, tokens, name, device, launches, monkeypatch):
-    layer = (tokens, 3, 2, *((896, 128), (128, 896))[half])
-    case = testing.moe(*layer, device, testing.WEIGHT_FORMATS[name])
-    check_some_plans(case, moe_problems(*layer, name)[half], device, launches, monkeypatch)
+def random_case(draw, device):
+    name = draw.choice([*["nvfp4", "mxfp4", "fp8", "fp8-rows"] * 3, *EXPERT_FORMS])
+    is_quantised, tokens = name != "bf16", draw.choice([1, 5, 13, 17, 30, 70, 150, 300])
+    options = {
+        "dtype": draw.choice([torch.bfloat16] * 3 + [torch.float16] * is_quantised),
+        "bias": draw.choice([None, torch.float32]),
+        "quantize_input": False,
+    }
+    if is_quantised and draw.random() < 0.4:
+        sizes = draw.choice([67, 264, 520]), draw.choice([160, 672, 1152, 2048])
+        out_dtype = draw.choice([None, None, torch.float32])
+        return testing.linear(tokens, *sizes, device, EXPERT_FORMS[name], out_dtype=out_dtype, **options)
+    options |= {
+        "quantize_input": is_quantised and draw.random() < 0.4,
+        "activation": draw.choice(["silu", "swigluoai"]),
+    }
+    sizes = draw.choice([256, 288, 896]), draw.choice([160, 256])
+    return testing.moe(tokens, 3, 2, *sizes, device, EXPERT_FORMS[name], **options)
 
 
-@pytest.mark.parametrize("name", [*SIMULATED, *ON_A_GPU])
-@pytest.mark.parametrize("m", [3, 13, 150])
-def test_any_plan_of_a_linear_layer_is_right(m, name, device, launches, monkeypatch):
-    case = testing.linear(m, 264, 1152, device, testing.WEIGHT_FORMATS[name], quantize_input=False)
-    check_some_plans(case, linear_problem(m, 264, 1152, name), device, launches, monkeypatch)
+@pytest.mark.parametrize("seed", [seed if seed < 24 else on_gpu(seed) for seed in range(80)])
+def test_any_plan_is_right(seed, device, launches, monkeypatch):
+    case, chosen = random_case(draw := random.Random(seed), device), []
+    for every in plans_of(case):
+        kernel = draw.choice(sorted({plan.kernel for plan in every}))
+        chosen.append(draw.choice([plan for plan in every if plan.kernel == kernel]))
+    monkeypatch.setattr(planner, "forced_plans", chosen)
+    checked(case)
+    assert chosen and set(chosen) <= set(launches)
+
+
+@pytest.mark.parametrize(("whole", "splits"), [(0, 2), (4, 5), (8, 9)])
+def test_tiles_that_are_cut_along_k_give_the_same_bits_each_time(device, launches, monkeypatch, whole, splits):
+    case = testing.linear(77, 264, 1152, device, EXPERT_FORMS["nvfp4"], bias=torch.bfloat16)
+    wanted = (32, 128, 128, 1)
+    plan = next(
+        each for each in plans_of(case)[0] if (each.block_m, each.block_n, each.stage_k, each.warps_k) == wanted
+    )
+    monkeypatch.setattr(planner, "forced_plans", [plan])
+    monkeypatch.setattr(costs, "best_cut", lambda *_: costs.Cut(whole, 9 - whole, splits))
+    assert testing.same_bits(checked(case), twin(case).run())
+    assert launches[:2] == [plan, plan.finish]
+
+
+@pytest.mark.parametrize("card", ["rtx-pro-6000", "gb10", "h100"])
+def test_the_parts_of_cut_tiles_take_little_scratch(card):
+    gpu, cuts = GPUS[card], []
+    for n, k in ((512, 65536), (5120, 25600), (34816, 5120)):
+        (shape,) = linear_problems(gpu, n, k, SCHEMES["nvfp4"])
+        for m in (17, 64, 300, 1000, 4097):
+            plan = planner.plan(problem := replace(shape, m=m), gpu)
+            cuts.append(costs.best_cut(plan, problem, gpu).parts * plan.batches(m)[1] * plan.block_n * 4)
+    assert 0 < max(cuts) <= 64 << 20

@@ -144,3 +144,21 @@ def test_the_reference_reads_nibbles_and_scale_bytes():
 
 def test_each_of_a_tokens_equal_ids_counts(device):
     expect([4 * SILU_1], *fp8_layer(FEW, device), [[1, 1]])
+
+
+@both_paths
+@pytest.mark.parametrize(("value", "down", "weight"), [(16, 2, 0.25), (1024, 2**-13, 1), (2**-14, 2**20, 1)])
+def test_float16_holds_any_result_that_fits_whatever_lies_between(device, tokens, value, down, weight):
+    """A slot's result overflows, and then its activation overflows and vanishes."""
+    x, w13, w2 = fp8_layer(tokens, device, SIDE)
+    w13[1].fill_(value / SIDE), w2[1].fill_(down)
+    hidden = value * value / (1 + math.exp(-value))
+    expect([hidden * SIDE * down * weight], x.half(), w13, w2, [[0, -1]], float(weight))
+
+
+@both_paths
+def test_gate_and_up_rows_may_each_start_a_block_of_scales(device, tokens):
+    x, width = full((tokens, SIDE), 1 / SIDE, torch.bfloat16, device), 160
+    w13, w2 = fp8_ones((EXPERTS, 2 * width, SIDE), device), fp8_ones((EXPERTS, SIDE, width), device)
+    scales = torch.tensor([[1.0, 20.0], [3.0, 0.25]], device=device).repeat(EXPERTS, 1, 1)[..., None]
+    expect([128 * SILU_1 * 3 + 32 * 20 * 0.25], x, (w13[0], scales), w2, [[2, -1]])

@@ -1,0 +1,207 @@
+"""Plans of the kernels made of tile.cuh, which multiply from a ring in shared memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from math import gcd
+from typing import ClassVar, TypeVar
+
+from ...base.gpus import Gpu
+from ...base.integers import align, ceil_div
+from ...core.parameters import F32, I64, POINTER, Struct
+from ...core.plan import Plan
+from ..quantise.rows import TokenForm
+from .matrix import Matrix
+
+STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
+MAX_STAGES = 8
+BRIEF_KERNEL_SMEM_BYTES = 113 << 10  # half of Hopper's, so that the next kernel can start beside a brief one
+
+
+@dataclass(frozen=True, kw_only=True)
+class MatmulTilePlan(Plan):
+    height_eighths: ClassVar[tuple[int, ...]]  # the shares of block_m that have a main loop of their own
+
+    matrix: Matrix
+    whole_scales: bool  # a row's scales for 128 elements are several, and one aligned copy gets them
+    tokens: TokenForm | None = None  # None for 16 bits
+    block_m: int = 8
+    tiles: int = 1  # of 16 rows, for each consumer warp
+    warps_n: int = 4
+    warps_k: int = 1  # consumers that share the same rows
+    blocks_per_sm: int = 1
+    stages: int = 2
+    stage_k: int = 128
+    wgmma: bool = False
+    strided: bool = False  # as in runs.cuh. It changes a token's bits
+
+    @property
+    def core(self) -> str:
+        """Names the template cores/NAME.cuh."""
+        if self.wgmma:
+            return "scaling_wgmma" if self.tokens or self.matrix.scales_sums else "widening_wgmma"
+        return "block_scaled_mma" if self.tokens else "widening_mma"
+
+    @property
+    def warps(self) -> int:
+        """The consumers."""
+        return self.warps_n * self.warps_k
+
+    @property
+    def producer_threads(self) -> int:
+        return 128 if self.blocks_per_sm == 1 else 64
+
+    @property
+    def threads(self) -> int:
+        return 32 * self.warps + self.producer_threads
+
+    @property
+    def most_in_sm(self) -> int | None:
+        return self.blocks_per_sm if self.warps_k == 1 else None
+
+    @property
+    def block_n(self) -> int:
+        return 16 * self.tiles * self.warps_n
+
+    @property
+    def wgmma_n(self) -> int:
+        return self.block_m
+
+    @cached_property
+    def heights(self) -> tuple[int, ...]:
+        """The numbers of tokens that the main loops multiply. A batch takes the least that holds it."""
+        return tuple(sorted({align(self.block_m * eighths // 8, 8) for eighths in self.height_eighths}))
+
+    def height_for(self, rows: int) -> int:
+        return next(height for height in self.heights if height >= rows)
+
+    @property
+    def k_stages(self) -> int:
+        return ceil_div(self.matrix.k, self.stage_k)
+
+    @property
+    def run_k(self) -> int:
+        """A quad's four runs fill a row of the tokens' box, unless they would then span two scales of their sum."""
+        return min(16, self.matrix.scale_depth // 4) if self.matrix.scales_sums else 16
+
+    @property
+    def token_bits(self) -> int:
+        return self.tokens.bits if self.tokens else 16
+
+    @property
+    def needed_registers(self) -> int:
+        """A consumer thread's, roughly: its sums, the operands that the core holds beside them, and addresses."""
+        held = {
+            "widening_mma": 8 + self.tiles * (26 if self.matrix.scales_sums else 18),
+            "widening_wgmma": 32 + 24 * self.tiles * (self.matrix.bits == 16),
+            "scaling_wgmma": self.block_m // 2 + (16 if self.tokens else 40),
+            "block_scaled_mma": 16 + 22 * self.tiles,
+        }
+        return self.tiles * self.block_m // 2 + held[self.core] + 32
+
+    @property
+    def _even_registers(self) -> int:
+        return min(248, 65536 // (align(self.threads, 128) * self.blocks_per_sm) // 8 * 8)
+
+    @property
+    def registers(self) -> tuple[int, int] | None:
+        """Of a producer and of a consumer thread, where an even share would leave consumers short."""
+        is_short = self.blocks_per_sm == 1 and self.needed_registers + 64 > self._even_registers
+        if self.warps == 8 and is_short:
+            return (40, 232) if self.needed_registers > 200 else (56, 224)
+        return (40, 152) if self.warps == 12 and is_short and self.block_m > 64 else None
+
+    @property
+    def spare_registers(self) -> int:
+        return (self.registers[1] if self.registers else self._even_registers) - self.needed_registers
+
+    @property
+    def loads_factors_early(self) -> bool:
+        return self.spare_registers >= 4 * self.tiles + 28
+
+    @property
+    def scale_span(self) -> int:
+        """How many of a tile's rows are sure to share their scales."""
+        return gcd(self.matrix.scales.rows if self.matrix.scales else 128, self.block_n)
+
+    @property
+    def scale_copy_k(self) -> int:
+        """The elements whose scales one copy takes."""
+        if not self.whole_scales:
+            return max(32, self.matrix.scale_depth)
+        return 64 if self.stage_k == 64 and self.matrix.block_scale_bytes > 4 else 128
+
+    @property
+    def suits_producers(self) -> bool:
+        """A producer thread copies the scales of one quantised token."""
+        return not self.tokens or self.block_m <= self.producer_threads
+
+    @property
+    def exchange_bytes(self) -> int:
+        """The shared memory that the results need."""
+        return 0
+
+    @property
+    def stage_bytes(self) -> int:
+        copies = ceil_div(self.stage_k, self.scale_copy_k) if self.matrix.scales else 0
+        each = self.matrix.block_scale_bytes * self.scale_copy_k // 128 if self.whole_scales else 4
+        scales = align(copies * self.block_n // self.scale_span * each, 16)
+        scales += self.block_m * {16: 0, 8: 4, 4: 12}[self.token_bits]
+        operands = self.stage_k * (self.block_n * self.matrix.bits + self.block_m * self.token_bits) // 8
+        return operands + max(16, scales) + 16
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.stages * self.stage_bytes + self.exchange_bytes
+
+
+def _stage_depths(plan: MatmulTilePlan) -> tuple[int, ...]:
+    if plan.core in ("scaling_wgmma", "block_scaled_mma"):
+        return (128,)
+    if plan.warps_k > 1:
+        return 64 * plan.warps_k, 128 * plan.warps_k
+    return (128, 256) if plan.wgmma and plan.block_m > 32 else (64, 128, 256) if plan.block_m > 32 else (128, 256, 512)
+
+
+_Plan = TypeVar("_Plan", bound=MatmulTilePlan)
+
+
+def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
+    """The plan with each depth of a stage that suits it, and as many stages as fit the card."""
+    if plan.spare_registers < 0 or not plan.suits_producers:
+        return
+    room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
+    if plan.warps_k > 1 and plan.block_m <= 16:
+        room = min(room, BRIEF_KERNEL_SMEM_BYTES)
+    for stage_k in _stage_depths(plan):
+        deep = replace(plan, stage_k=stage_k)
+        deep = replace(deep, stages=min(MAX_STAGES, room // deep.stage_bytes))
+        sums_fit = deep.warps_k == 1 or deep.warps * deep.tiles * min(32, deep.block_m) * 64 <= deep.smem_bytes * 3 // 4
+        if deep.stages >= (2 if stage_k < 1024 else 3) and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
+            yield deep
+
+
+# Tiles for each warp, consumer warps and blocks in an SM.
+WARP_SHAPES = ((1, 4, 1), (2, 4, 1), (1, 4, 2), (2, 4, 2), (1, 8, 1), (2, 8, 1), (1, 12, 1), (1, 16, 1))
+HEIGHTS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256)
+
+
+def in_every_shape(plan: _Plan, gpu: Gpu, invariant: bool) -> Iterator[_Plan]:
+    """The plan in each shape whose warps have rows of their own. With `invariant`, all give a token the same bits."""
+    matrix = plan.matrix
+    is_plain_fp8 = (matrix.bits, matrix.scale_depth) == (8, 128)
+    suits_wgmma = gpu.is_hopper and (is_plain_fp8 or not (plan.tokens or matrix.scales_sums))
+    # Hopper only emulates the FP8 mma.sync.
+    cores = (suits_wgmma,) if plan.tokens else (False, True) if suits_wgmma and not invariant else (False,)
+    for block_m, (tiles, warps_n, blocks_per_sm), wgmma in product(HEIGHTS, WARP_SHAPES, cores):
+        # With mma.sync, a warp that has its scheduler to itself waits too long for many tokens.
+        most = 256 if wgmma else 32 if len(cores) == 2 else 128 if warps_n * blocks_per_sm > 4 else 32 * tiles
+        if plan.tokens and not wgmma and tiles == 1:
+            most = 32  # each MMA would read its tokens from shared memory for itself
+        if block_m > most or (plan.tokens and block_m not in range(16, 129, 16)):
+            continue
+        strided = not (wgmma or invariant or plan.tokens) and matrix.gains_by_strided_pairs(tiles, block_m // 8)
+        shaped = replace(plan, block_m=block_m, tiles=tiles, warps_n=warps_n, blocks_per_sm=blocks_per_sm)
+        if not (shaped.exchange_bytes and (tiles, warps_n) != (2, 8)):
+            yield from with_each_ring(replace(shaped, wgmma=wgmma, strided=strided), gpu)

@@ -1,0 +1,67 @@
+"""The estimates of the plans of an expert layer's halves, for tokens that choose their experts at random."""
+
+from functools import lru_cache
+from math import sqrt
+from statistics import NormalDist, fmean
+
+from ...base.gpus import Gpu
+from ...base.integers import ceil_div
+from ...core.costs import estimate
+from ..matmul.cost_constants import MatmulCosts
+from ..matmul.costs import RingTimes, stream_us
+from .plan import DownByExpertPlan, DownPlan, ExpertTilePlan, GateUpPlan
+from .problem import MoeProblem
+
+_QUANTILES = tuple(NormalDist().inv_cdf((at + 0.5) / 12) for at in range(12))
+
+
+def _used(problem: MoeProblem) -> float:
+    """How many experts get a token."""
+    return problem.experts * (1 - max(0, 1 - problem.top_k / problem.experts) ** problem.m)
+
+
+@lru_cache(maxsize=1024)
+def _batches(mean_rows: float, heights: tuple[int, ...]) -> tuple[float, float]:
+    """The mean number of an expert's batches, and the mean height that they are multiplied at."""
+    sizes = [max(1, round(mean_rows + each * sqrt(max(0, mean_rows - 1)))) for each in _QUANTILES]
+    counts = [ceil_div(rows, heights[-1]) for rows in sizes]
+    padded = [
+        count * next(height for height in heights if height * count >= rows)
+        for rows, count in zip(sizes, counts, strict=True)
+    ]
+    return fmean(counts), sum(padded) / sum(counts)
+
+
+@estimate.register
+def _tile_us(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
+    used, places = _used(problem), gpu.sms * plan.blocks_per_sm
+    batches, height = _batches(problem.m * problem.top_k / used, plan.heights)
+    ring = RingTimes(plan, gpu, height, gathers=bool(plan.activation))
+    jobs = used * batches * ceil_div(plan.matrix.n, plan.block_n)
+    # The number of jobs varies from call to call, so the last wave is half full on average.
+    waves = max(1, jobs / places + 0.5)
+    blocks = max(1, jobs / waves)
+    job = plan.k_stages * ring.stage_us(blocks, batches) + ring.job_us
+    return ring.launch_us(blocks, batches) + waves * job
+
+
+@estimate.register
+def _gate_up_us(plan: GateUpPlan, problem: MoeProblem, gpu: Gpu) -> float:
+    used, slots = _used(problem), problem.m * problem.top_k
+    searches = ceil_div(plan.max_tokens * plan.top_k, 32) * (plan.max_tokens > 1) * slots / used
+    blocks, search_us = used * plan.matrix.n / (16 * plan.tiles), searches * MatmulCosts.of(gpu).direct_search_us
+    return stream_us(plan, gpu, blocks, used, slots / used, 1, search_us)
+
+
+@estimate.register
+def _down_us(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> float:
+    used = _used(problem)
+    reads = used + (problem.m * problem.top_k - used) * MatmulCosts.of(gpu).direct_repeat_share
+    return stream_us(plan, gpu, plan.blocks(problem.m), reads, 1, plan.top_k * plan.warps_k / plan.warps)
+
+
+@estimate.register
+def _down_by_expert_us(plan: DownByExpertPlan, problem: MoeProblem, gpu: Gpu) -> float:
+    used, listing_us = _used(problem), MatmulCosts.of(gpu).direct_batches_us
+    rows = problem.m * problem.top_k / used
+    return listing_us + stream_us(plan, gpu, plan.blocks(problem.m), used, rows, used / plan.warps)

@@ -1,0 +1,63 @@
+// The Hopper core for FP8 weights whose sums are scaled in each stage. The tokens have 16 bits, or are FP8, whose sums
+// must leave the tensor cores that often anyway, since those keep only 13 bits. While one warpgroup scales, the MMAs
+// of the other run.
+/*% include "matmul/cores/wgmma.cuh" %*/
+
+static_assert(BITS == 8 && STAGE_K == 128 && SCALE_DEPTH == 128);
+constexpr int STEPS = QUANTISED ? 4 : 8;
+
+DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i) {
+    if constexpr (QUANTISED) {
+        const u32 row = tile_row_of(own.warp_n, i, lane() / 8 % 2, lane() % 8);
+#pragma unroll
+        for (int step = 0; step < STEPS; ++step)
+            ldmatrix_x4(a[step],
+                        own.shared.weights[own.ring.slot].bytes + WeightBoxes::place(row, lane() / 16 * 16, 32 * step));
+    } else {
+        Picked<STEPS> picked;
+        picked.load(own, i, 0);
+        picked.widen(a);
+    }
+}
+
+template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
+    RowScales scales[TILES][2];
+#pragma unroll
+    for (int at = 0; at < 2 * TILES; ++at) scales[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
+
+    Ring<STAGES>& ring = own.ring;
+#pragma unroll 1
+    for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
+        const u32 tokens = wait_for_tokens(own);
+        const StageScales& staged = own.shared.scales[ring.slot];
+#pragma unroll
+        for (int i = 0; i < TILES; ++i) {
+            u32 a[STEPS][4];
+            float product[COUNT][1][4], rows[2];
+            load_fragments(a, own, i);
+            wgmma_fence(a);
+#pragma unroll
+            for (int step = 0; step < STEPS; ++step)
+                wgmma_from_registers<COUNT>(product, 0, a[step], tokens_at(tokens, step), step > 0);
+            wgmma_commit();
+#pragma unroll
+            for (int half = 0; half < 2; ++half)
+                rows[half] = HAS_SCALES ? decode_scale(scales[i][half].raw(staged, own.weight, stage, 0)) : 1.0f;
+            wgmma_wait_groups<0>();
+            pin_sums<COUNT>(product);
+#pragma unroll
+            for (int j = 0; j < COUNT; ++j) {
+                const Words<2> columns = QUANTISED ? staged.of_tokens(j) : Words<2>{};
+#pragma unroll
+                for (int e = 0; e < 4; ++e) {
+                    // A lane's two rows are neighbours, unless one is a gate row and the other its up row.
+                    const float row = rows[!GATED && SCALE_SPAN > 1 ? 0 : e / 2];
+                    sums[j][i][e] =
+                        fmaf(product[j][0][e], QUANTISED ? row * as_float(columns.w[e % 2]) : row, sums[j][i][e]);
+                }
+            }
+        }
+        // The MMAs have consumed all that TMA wrote, so no fence is needed.
+        mbarrier_arrive(ring.empty());
+    }
+}

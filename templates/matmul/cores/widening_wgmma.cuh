@@ -1,0 +1,79 @@
+// The Hopper core for tokens in 16 bits, where no scale multiplies a partial sum. While the MMAs of one tile run over
+// 64 elements, the warp widens the next 64.
+/*% include "matmul/cores/wgmma.cuh" %*/
+
+constexpr int TURNS = STAGE_K / 64 * TILES;
+constexpr bool LOADS_AHEAD = {{ plan.spare_registers >= 40 }};
+static_assert(!SCALES_SUMS);
+
+// Lane t of each quad has the factors for step t.
+template <bool QUICK> DEVICE void scale_fragments(u32 (&a)[4][4], u32 top, u32 bottom) {
+    const u32 own = Format::factors<QUICK>(top, bottom);
+    u32 factors = 0;
+#pragma unroll
+    for (int step = 0; step < 4; ++step) {
+        if (Format::SCALES_VALUES && 16 * step % SCALE_DEPTH == 0) factors = shuffle(own, lane() & ~3 | step);
+#pragma unroll
+        for (int r = 0; r < 4; ++r) a[step][r] = Format::scaled<QUICK>(a[step][r], in_both_halves(factors, r % 2));
+    }
+}
+
+// `raw` has each turn's scales for the two halves of its tile.
+template <int COUNT, bool QUICK, class LoadScales>
+DEVICE void multiply_stage(Sums& sums, const Consumer& own, u32 tokens, u32 (&raw)[TURNS][2], LoadScales load_scales) {
+    Picked<4> picked[TURNS];
+    const auto load_turn = [&](int turn) {
+        picked[turn].load(own, turn % TILES, turn / TILES * 64);
+        load_scales(turn);
+    };
+#pragma unroll
+    for (int turn = 0; turn < TURNS; ++turn) {
+        if (!LOADS_AHEAD || turn == 0) load_turn(turn);
+        if (LOADS_AHEAD && turn + 1 < TURNS) load_turn(turn + 1);
+        u32 a[4][4];
+        picked[turn].widen(a);
+        scale_fragments<QUICK>(a, raw[turn][0], raw[turn][1]);
+
+        wgmma_fence(a);
+#pragma unroll
+        for (int step = 0; step < 4; ++step)
+            wgmma_from_registers<COUNT>(sums, turn % TILES, a[step], tokens_at(tokens, turn / TILES * 4 + step), true);
+        wgmma_commit();
+        if (turn > 0 && turn + 1 < TURNS) wgmma_wait_groups<1>();
+    }
+    // With MMAs in flight across the end of a stage, ptxas keeps each height's fragments in registers of their own for
+    // the whole kernel.
+    wgmma_wait_groups<0>();
+    pin_sums<COUNT>(sums);
+}
+
+template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
+    RowScales scales[TILES][2];
+#pragma unroll
+    for (int at = 0; at < 2 * TILES; ++at) scales[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
+
+    Ring<STAGES>& ring = own.ring;
+#pragma unroll 1
+    for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
+        const u32 tokens = wait_for_tokens(own);
+        u32 raw[TURNS][2];
+        const auto load_scales = [&](int turn) {
+#pragma unroll
+            for (int half = 0; half < 2; ++half)
+                raw[turn][half] = scales[turn % TILES][half].raw(own.shared.scales[ring.slot], own.weight, stage,
+                                                                 turn / TILES * 64, 16 * in_quad());
+        };
+        // One vote serves the whole stage, since a branch in each turn would keep the turns from overlapping.
+        if constexpr (Format::HAS_QUICK && COUNT <= 12 && LOADS_AHEAD) {
+            u32 all_bits = 0;
+#pragma unroll
+            for (int turn = 0; turn < TURNS; ++turn) load_scales(turn), all_bits |= raw[turn][0] | raw[turn][1];
+            if (ballot(!Format::is_quick(all_bits))) multiply_stage<COUNT, false>(sums, own, tokens, raw, [](int) {});
+            else multiply_stage<COUNT, true>(sums, own, tokens, raw, [](int) {});
+        } else {
+            multiply_stage<COUNT, false>(sums, own, tokens, raw, load_scales);
+        }
+        // The MMAs have consumed all that TMA wrote, so no fence is needed.
+        mbarrier_arrive(ring.empty());
+    }
+}
