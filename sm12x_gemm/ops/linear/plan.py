@@ -70,7 +70,7 @@ class LinearTilePlan(MatmulTilePlan):
         jobs=I32,
         read_once=BOOL,
     )
-    height_eighths: ClassVar[tuple[int, ...]] = (4, 6, 8)
+    height_eighths: ClassVar[tuple[int, ...]] = (4, 6, 7, 8)
 
     out_type: FloatType
     aligned: bool

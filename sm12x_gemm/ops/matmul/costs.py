@@ -12,9 +12,9 @@ from .stream import MatmulStreamPlan
 from .tile import MatmulTilePlan
 
 SCHEDULERS = 4  # of an SM, each with its own tensor core
-# This share of the instructions' time always counts. Where memory or the tensor cores would hide the rest, the plan
-# with less work then wins, which stays right on a card that is faster than its profile.
-UNHIDDEN_SHARE = 0.2
+# This share of the warps' own time always counts. Where memory or the tensor cores would hide the rest, the plan with
+# less work then wins, which stays right on a card that is faster than its profile.
+UNHIDDEN_SHARE = 0.35
 
 
 def _overlapped(first: float, second: float, third: float = 0) -> float:
@@ -76,7 +76,7 @@ def stream_us(
     memory = reads * _weight_us(plan, gpu) * (1 + costs.direct_long_trip_share * (plan.trip_bytes > 128))
     # Nothing overlaps the loads of the first trip, or the work on the last.
     ends = costs.direct_fill_share * min(memory, busy) / (plan.trips * turns * ceil(in_sm / plan.blocks_per_sm))
-    return costs.direct_launch_us + ends + _overlapped(memory, busy, waits) + UNHIDDEN_SHARE * busy
+    return costs.direct_launch_us + ends + _overlapped(memory, busy, waits) + UNHIDDEN_SHARE * _overlapped(busy, waits)
 
 
 class RingTimes:
@@ -96,6 +96,7 @@ class RingTimes:
         else:
             self._tensor *= costs.ring_mma_share
             issue, wait = strips * _strip_us(plan, height / 8, costs), costs.ring_scale_wait_us * matrix.scales_sums
+            wait += costs.ring_vote_us * (matrix.format.name == "mxfp4" and not plan.tokens)
         issue *= 1 + costs.ring_crowding_share / (1 + plan.spare_registers / 16)
         self._issue = issue + costs.ring_stage_us
         self._alone = costs.ring_wait_us + wait + issue * costs.ring_alone_share
@@ -123,7 +124,7 @@ class RingTimes:
         work, loads = self._work_and_loads(blocks, batches)
         issue = ceil(blocks / self._sms) * self._plan.warps / SCHEDULERS * self._issue
         refill = (self._costs.ring_load_us + work) / self._plan.stages
-        return _overlapped(work, loads, refill) + UNHIDDEN_SHARE * issue
+        return _overlapped(work, loads, refill) + UNHIDDEN_SHARE * _overlapped(issue, self._alone)
 
     def launch_us(self, blocks: float, batches: float) -> float:
         """Nothing overlaps the loads of the first stage, or the work on the last."""

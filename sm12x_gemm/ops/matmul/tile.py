@@ -196,7 +196,7 @@ def in_every_shape(plan: _Plan, gpu: Gpu, invariant: bool) -> Iterator[_Plan]:
     cores = (suits_wgmma,) if plan.tokens else (False, True) if suits_wgmma and not invariant else (False,)
     for block_m, (tiles, warps_n, blocks_per_sm), wgmma in product(HEIGHTS, WARP_SHAPES, cores):
         # With mma.sync, a warp that has its scheduler to itself waits too long for many tokens.
-        most = 256 if wgmma else 32 if len(cores) == 2 else 128 if warps_n * blocks_per_sm > 4 else 32 * tiles
+        most = 256 if wgmma else 32 if len(cores) == 2 else 128 if warps_n * blocks_per_sm > 4 else 32
         if plan.tokens and not wgmma and tiles == 1:
             most = 32  # each MMA would read its tokens from shared memory for itself
         if block_m > most or (plan.tokens and block_m not in range(16, 129, 16)):
