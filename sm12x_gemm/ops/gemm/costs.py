@@ -70,7 +70,7 @@ def _tile(plan: GemmTilePlan, problem: GemmProblem, gpu: Gpu, blocks: int, memor
         mma = WGMMA_SHARE * align(height, 64) * plan.block_n / outputs_per_us * (1 + WGMMA_READ_COLUMNS / warp_n)
         one_strip = costs.tile_strip_us + costs.tile_strip_column_us * warp_n
         one_strip += GRADIENT_SCALES_US if problem.grouping == "k_grouped" and problem.sfb else 0
-        chain = costs.tile_step_us if plan.run > 1 else strips * one_strip
+        chain = costs.tile_step_us if plan.run > 1 or problem.whole_rows else strips * one_strip
     else:
         read_share = MMA_READ_COLUMNS * (plan.warps_m / plan.block_m + 1 / warp_n)
         mma = plan.block_m * plan.block_n / outputs_per_us * (MMA_SHARE + read_share)
