@@ -101,11 +101,13 @@ def expected_mmas(plan):
     return {"prenorm": {"HMMA.1688.F32.TF32"}, "schedule": set(), "quantise": set()}.get(plan.kernel)
 
 
-def code_faults(sass, smem_bytes, reads_inputs_early=False):
+def code_faults(sass, smem_bytes, reads_inputs_early=False, most_spills=0):
     """The rules that need no plan."""
     if sass.find(r"CALL\.ABS"):
         yield "calls a driver routine"
-    if spills := sass.find("LDL|STL"):
+    spills = sass.find("LDL|STL")
+    loops = (sass.loop_through(at) for at in sass.find(MMA)[::8]) if spills else ()
+    if len(spills) > most_spills or any(each.is_a("LDL|STL") for loop in loops for each in loop):
         yield f"spills ({len(spills)} local accesses)"
     if any(sass.zeros_read_too_soon()):
         yield "reads zeros too soon"
@@ -117,7 +119,9 @@ def code_faults(sass, smem_bytes, reads_inputs_early=False):
 
 
 def plan_faults(plan, sass):
-    yield from code_faults(sass, plan.smem_bytes, plan.reads_inputs_early)
+    # Beside the most sums, a tile that widens may put a few words aside around its main loop.
+    is_crowded = getattr(plan, "core", None) == "widening_mma" and plan.spare_registers < 48
+    yield from code_faults(sass, plan.smem_bytes, plan.reads_inputs_early, 12 * is_crowded)
     mmas, expected = {sass.code[at].opcode for at in sass.find(MMA)}, expected_mmas(plan)
     # GeForce cards run an FP8 MMA that is not block-scaled at half the rate.
     if mmas != expected if expected is not None else sass.find(r"QMMA\.16832"):

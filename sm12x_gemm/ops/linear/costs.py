@@ -27,14 +27,14 @@ class Cut(NamedTuple):
 
 
 def _cuts(plan: LinearTilePlan, problem: LinearProblem, gpu: Gpu) -> list[Cut]:
-    """No cut, and those that spread the last wave's tiles over half the card, all of it, or two waves."""
+    """No cut, and those that spread the last wave's tiles over half the card or all of it."""
     (batches, rows), places = plan.batches(problem.m), gpu.sms * plan.blocks_per_sm
     tiles = batches * ceil_div(plan.matrix.n, plan.block_n)
     rest = tiles % places
     if not rest or plan.warps_k > 1 or problem.invariant or problem.m <= FEW_TOKENS:
         return [Cut(tiles)]
     most = min(MAX_SPLITS, plan.k_stages // 2, MAX_PARTS_BYTES // (4 * rest * rows * plan.block_n))
-    splits = sorted({min(halves * places // (2 * rest), most) for halves in (1, 2, 4)})
+    splits = sorted({min(halves * places // (2 * rest), most) for halves in (1, 2)})
     return [Cut(tiles), *(Cut(tiles - rest, rest, each) for each in splits if each > 1)]
 
 

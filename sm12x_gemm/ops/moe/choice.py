@@ -38,9 +38,10 @@ def _gate_up_plans(shape: MoeProblem, max_tokens: int) -> Iterator[ExpertStreamP
         )
 
 
-def _down_plans(shape: MoeProblem, max_tokens: int) -> Iterator[ExpertStreamPlan]:
+def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[ExpertStreamPlan]:
     slot_warps = sorted({ceil_div(shape.top_k, rounds) for rounds in (1, 2, 4)})
     alike: dict[str, Any] = {"matrix": shape.multiplied, "top_k": shape.top_k, "out_type": shape.matrix.x_type}
+    alike["spare_registers"] = 8 * gpu.is_sm12x  # ptxas keeps more in flight there, and would spill
     # Half a line of memory a trip only suits rows that end inside a line.
     for tiles, trip_bytes in product((1, 2), TRIP_BYTES if shape.matrix.row_bytes % 128 else TRIP_BYTES[1:]):
         alike |= {"tiles": tiles, "trip_bytes": trip_bytes}
@@ -51,8 +52,8 @@ def _down_plans(shape: MoeProblem, max_tokens: int) -> Iterator[ExpertStreamPlan
 
 
 @lru_cache(maxsize=256)
-def _stream_plans(shape: MoeProblem, max_tokens: int) -> tuple[Plan, ...]:
-    every = (_gate_up_plans if shape.activation else _down_plans)(shape, max_tokens)
+def _stream_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
+    every = _gate_up_plans(shape, max_tokens) if shape.activation else _down_plans(shape, max_tokens, gpu)
     return tuple(plan for plan in every if plan.is_sound)
 
 
@@ -72,7 +73,7 @@ def _possible(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     if not problem.streams:
         return _tile_plans(problem.for_any_m(), gpu)
     sizes = (most for most in STREAM_TOKENS if most >= problem.m)
-    return tuple(dict.fromkeys(plan for most in sizes for plan in _stream_plans(problem.for_any_m(), most)))
+    return tuple(dict.fromkeys(plan for most in sizes for plan in _stream_plans(problem.for_any_m(), most, gpu)))
 
 
 @choice.typical_sizes.register
