@@ -76,7 +76,7 @@ def test_tune_on_the_gpu(device, file, capsys):
         checked(case)
     assert main(["tune", "--manifest", str(file.with_name("run")), "--max-m", "32"]) == 0
     lines = [line.split() for line in capsys.readouterr().out.splitlines() if "->" in line]
-    assert len(lines) == 2 + 4 * 3
+    assert len(lines) == 5 * 3  # three ranges for FP8 on either side of the crossing, NVFP4 and each half
     assert len(tuned_plans.FILE.read(file)) == sum("tuned" in line for line in lines)
     for case in cases:
         checked(case)
