@@ -111,6 +111,7 @@ def test_a_format_of_tokens_that_the_user_asks_for_leaves_the_experts(
 ):
     if variable:
         monkeypatch.setenv(variable, "1")
+    srt("layers.moe.moe_runner.marlin")  # a server has imported it by now, which registers the runner for Hopper
     engine.build(model, **arguments)
     assert said in engine.line and "moe" not in changed(engine) and not engine.warned
 
