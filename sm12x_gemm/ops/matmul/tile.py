@@ -195,10 +195,9 @@ def in_every_shape(plan: _Plan, gpu: Gpu, invariant: bool) -> Iterator[_Plan]:
     # Hopper only emulates the FP8 mma.sync.
     cores = (suits_wgmma,) if plan.tokens else (False, True) if suits_wgmma and not invariant else (False,)
     for block_m, (tiles, warps_n, blocks_per_sm), wgmma in product(HEIGHTS, WARP_SHAPES, cores):
-        # With mma.sync, a warp that has its scheduler to itself waits too long for many tokens.
-        most = 256 if wgmma else 32 if len(cores) == 2 else 128 if warps_n * blocks_per_sm > 4 else 32
-        if plan.tokens and not wgmma and tiles == 1:
-            most = 32  # each MMA would read its tokens from shared memory for itself
+        # With mma.sync, many tokens need warps that share a scheduler, and tiles that share each load of tokens.
+        takes_many = len(cores) == 1 and tiles > 1 and warps_n * blocks_per_sm > 4
+        most = 256 if wgmma else 128 if takes_many else 32
         if block_m > most or (plan.tokens and block_m not in range(16, 129, 16)):
             continue
         strided = not (wgmma or invariant or plan.tokens) and matrix.gains_by_strided_pairs(tiles, block_m // 8)
