@@ -14,56 +14,56 @@ class MatmulCosts(Costs):
     """
 
     # The instructions of one warp for one strip.
-    widen_fp4_us: float = 0.0347
-    widen_neighbours_us: float = 0.0431  # more, unless the pairs are strided
-    widen_mxfp4_us: float = 0.000444  # more, for scales that are powers of two
-    widen_fp8_us: float = 0.0442
+    widen_fp4_us: float = 0.0332
+    widen_neighbours_us: float = 0.0438  # more, unless the pairs are strided
+    widen_mxfp4_us: float = 0.00032  # more, for scales that are powers of two
+    widen_fp8_us: float = 0.0439
     spread_fp4_us: float = 0.03  # to give each value a byte, for FP8 tokens. This one is counted, not timed
-    token_mma_us: float = 0.00889  # for each eight tokens
-    token_load_us: float = 0.00826  # more, which a warp's tiles share
-    token_reorder_us: float = 0.0299  # more again, for strided pairs
-    token_scale_us: float = 0.0021  # for each eight tokens, where scales multiply the sums
+    token_mma_us: float = 0.00886  # for each eight tokens
+    token_load_us: float = 0.00829  # more, which a warp's tiles share
+    token_reorder_us: float = 0.0305  # more again, for strided pairs
+    token_scale_us: float = 0.00164  # for each eight tokens, where scales multiply the sums
 
     # The kernels that load weights straight to registers.
-    direct_launch_us: float = 0.203
-    direct_fill_share: float = 1.31  # of a trip's time, which the launch takes more
-    direct_wave_us: float = 0.17  # for each set of blocks that an SM holds at once
-    direct_sum_us: float = 0.0639  # more for each warp whose sums are added
-    direct_expert_us: float = 0.433  # for each expert that a warp takes
-    direct_trip_us: float = 0.394  # from asking for a trip's weights to having them
+    direct_launch_us: float = 0.198
+    direct_fill_share: float = 1.33  # of a trip's time, which the launch takes more
+    direct_wave_us: float = 0.159  # for each set of blocks that an SM holds at once
+    direct_sum_us: float = 0.0635  # more for each warp whose sums are added
+    direct_expert_us: float = 0.426  # for each expert that a warp takes
+    direct_trip_us: float = 0.397  # from asking for a trip's weights to having them
     direct_overlap_share: float = 0.622  # of that, for later trips that are asked for early
-    direct_token_us: float = 0.0572  # to wait for the tokens of each 64 bytes, unless they are loaded early
-    direct_alone_share: float = 3.03  # of its instructions' time, which a warp takes that has its scheduler to itself
-    direct_warp_us: float = 0.000698  # of an SM, to start and end a warp
-    direct_search_us: float = 0.0528  # more, to look through 32 slots
-    direct_line_us: float = 0.00142  # of L1, for each row of tokens in a strip
-    direct_long_trip_share: float = 0.00619  # of the memory time, added for trips of over 128 bytes
-    direct_repeat_share: float = 0.25  # of the memory time, to read an expert again
-    direct_batches_us: float = 0.044  # to list the experts' slots
+    direct_token_us: float = 0.0575  # to wait for the tokens of each 64 bytes, unless they are loaded early
+    direct_alone_share: float = 3.09  # of its instructions' time, which a warp takes that has its scheduler to itself
+    direct_warp_us: float = 0.000534  # of an SM, to start and end a warp
+    direct_search_us: float = 0.0531  # more, to look through 32 slots
+    direct_line_us: float = 0.00139  # of L1, for each row of tokens in a strip
+    direct_long_trip_share: float = 0.00515  # of the memory time, added for trips of over 128 bytes
+    direct_repeat_share: float = 0.233  # of the memory time, to read an expert again
+    direct_batches_us: float = 0.0368  # to list the experts' slots
 
     # The kernels that multiply from a ring in shared memory.
-    ring_launch_us: float = 1.53
-    ring_fill_share: float = 0.176  # of a stage's time, which the launch takes more
-    ring_load_us: float = 0.0476  # from asking for a stage to having it
-    ring_wait_us: float = 0.0626  # of a warp, for each stage
-    ring_scale_wait_us: float = 0.0669  # more, where scales multiply the sums
-    ring_vote_us: float = 0.0732  # more, to see whether MXFP4's scales allow the quick way
-    ring_stage_us: float = 0.00893  # of its scheduler, for each stage
-    ring_alone_share: float = 1.13  # of its instructions' time, which a warp takes that has its scheduler to itself
+    ring_launch_us: float = 1.54
+    ring_fill_share: float = 0.145  # of a stage's time, which the launch takes more
+    ring_load_us: float = 0.0653  # from asking for a stage to having it
+    ring_wait_us: float = 0.0524  # of a warp, for each stage
+    ring_scale_wait_us: float = 0.0738  # more, where scales multiply the sums
+    ring_vote_us: float = 0.0808  # more, to see whether MXFP4's scales allow the quick way
+    ring_stage_us: float = 0.00919  # of its scheduler, for each stage
+    ring_alone_share: float = 1.14  # of its instructions' time, which a warp takes that has its scheduler to itself
     ring_mma_share: float = 1  # of the time of mma.sync at the card's rate
     ring_wgmma_share: float = 0.9  # likewise
     ring_wgmma_widen_share: float = 1.5  # of the time to widen, where wgmma takes the result
-    ring_wgmma_wait_us: float = 0.0607  # of a warp, for each strip
-    ring_fp8_wait_us: float = 0.161  # the same with quantised tokens
+    ring_wgmma_wait_us: float = 0.065  # of a warp, for each strip
+    ring_fp8_wait_us: float = 0.166  # the same with quantised tokens
     ring_crowding_share: float = 0.37  # of the instructions' time, added where few registers are spare
-    ring_row_us: float = 0.000656  # to copy a row's scales for 128 values
+    ring_row_us: float = 0.000657  # to copy a row's scales for 128 values
     ring_copy_us: float = 0.0016  # to copy 256 bytes from L2, as 128 values of a token are
     ring_gather_us: float = 0.00707  # more, where producers gather them
-    ring_short_row_share: float = 0.00689  # of the memory time, added where a stage has 64 bytes of each row
-    ring_job_us: float = 0.307  # to start and end a tile
-    ring_output_us: float = 9.49e-05  # more for each of its results
-    ring_sum_us: float = 7.41e-05  # for each result of each warp, where warps share K
-    cut_launch_us: float = 1.59  # for the kernel that adds up parts
+    ring_shallow_share: float = 0.0313  # of the memory time, added for each 256 rows that an SM reads in short pieces
+    ring_job_us: float = 0.309  # to start and end a tile
+    ring_output_us: float = 9.3e-05  # more for each of its results
+    ring_sum_us: float = 7.6e-05  # for each result of each warp, where warps share K
+    cut_launch_us: float = 1.58  # for the kernel that adds up parts
     cut_megabyte_us: float = 0.324  # to write and read parts
 
     @classmethod

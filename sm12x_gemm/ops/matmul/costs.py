@@ -107,7 +107,9 @@ class RingTimes:
         row_bytes = plan.stage_k * matrix.bits / 8
         self._copies += plan.block_n * row_bytes / 256 * costs.ring_copy_us
         self._memory = _weight_us(plan, gpu) * plan.block_n / matrix.n * min(1, plan.stage_k / matrix.k)
-        self._memory *= 1 + costs.ring_short_row_share * 64 / row_bytes
+        # Memory is read 256 bytes at a time, of which a shallow stage leaves some waiting in L2.
+        is_shallow = row_bytes < 256 and matrix.row_bytes > 512
+        self._memory *= 1 + costs.ring_shallow_share * is_shallow * plan.block_n * plan.blocks_per_sm / 256
 
         each_output = costs.ring_output_us + costs.ring_sum_us * (plan.warps_k - 1)
         # One block's results partly overlap the other's main loop.

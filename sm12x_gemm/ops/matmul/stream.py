@@ -67,9 +67,9 @@ class MatmulStreamPlan(Plan):
 
     @property
     def is_sound(self) -> bool:
-        """Whether the plan fits an SM, and gives every warp work."""
-        has_work = (self.warps_k - 1) * self.trip_bytes < self.matrix.row_bytes
-        has_work &= self.trip_bytes <= max(64, self.matrix.row_bytes)
+        """Whether the plan fits an SM, and keeps its warps busy."""
+        row_bytes, covered = self.matrix.row_bytes, self.trips * self.warps_k * self.trip_bytes
+        has_work = covered <= 1.25 * row_bytes or (self.warps_k == 1 and self.trip_bytes <= max(64, row_bytes))
         is_steady = self.trip_bytes > 64 or self.trips <= 3  # many short trips would leave memory idle
         return (
             has_work

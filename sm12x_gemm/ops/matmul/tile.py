@@ -16,7 +16,8 @@ from .matrix import Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
 MAX_STAGES = 8
-BRIEF_KERNEL_SMEM_BYTES = 113 << 10  # half of Hopper's, so that the next kernel can start beside a brief one
+# The next kernel may start beside a brief one, which therefore takes at most half of Hopper's shared memory.
+BRIEF_WEIGHT_BYTES, BRIEF_SMEM_BYTES = 20_000_000, 113 << 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,8 +58,12 @@ class MatmulTilePlan(Plan):
         return 32 * self.warps + self.producer_threads
 
     @property
+    def is_brief(self) -> bool:
+        return self.warps_k > 1 and self.matrix.n * self.matrix.row_bytes <= BRIEF_WEIGHT_BYTES
+
+    @property
     def most_in_sm(self) -> int | None:
-        return self.blocks_per_sm if self.warps_k == 1 else None
+        return None if self.is_brief else self.blocks_per_sm
 
     @property
     def block_n(self) -> int:
@@ -172,8 +177,8 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
-    if plan.warps_k > 1 and plan.block_m <= 16:
-        room = min(room, BRIEF_KERNEL_SMEM_BYTES)
+    if plan.is_brief and plan.block_m <= 16:
+        room = min(room, BRIEF_SMEM_BYTES)
     for stage_k in _stage_depths(plan):
         deep = replace(plan, stage_k=stage_k)
         deep = replace(deep, stages=min(MAX_STAGES, room // deep.stage_bytes))

@@ -65,7 +65,8 @@ def _tile_plans(shape: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
         tokens=token_form(shape.matrix, whole_rows=bool(shape.activation)) if shape.quantised else None,
         activation=shape.activation,
     )
-    return tuple(in_every_shape(plan, gpu, shape.invariant))
+    # Real routing favours some experts, whose weights the shortest tiles would read many times.
+    return tuple(each for each in in_every_shape(plan, gpu, shape.invariant) if each.block_m > 8)
 
 
 @planner.possible.register
