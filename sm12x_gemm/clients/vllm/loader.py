@@ -27,9 +27,9 @@ TAKEN = "_SM12X_GEMM_LAYERS"
 
 
 def _why_no_part(version: str, model: Model) -> str | None:
-    dtype = model.model_config.dtype
+    is_wide = model.dtype not in (torch.bfloat16, torch.float16)
     return reach.why_no_parts(version, capability()) or first(
-        {f"the model's dtype is {dtype}, not bfloat16": dtype != torch.bfloat16}
+        {f"the model's dtype is {model.dtype}, not bfloat16 or float16": is_wide}
     )
 
 

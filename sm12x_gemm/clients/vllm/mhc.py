@@ -58,6 +58,7 @@ def _layers(model: Model) -> dict[str, Any]:
 def _why_not(model: Model, layer: Any) -> str | None:
     return (
         model.why_unread
+        or model.why_not_bfloat16
         or first({f"hc_mult is {layer.hc_mult}, not {STREAMS}": layer.hc_mult != STREAMS})
         or kernels.load_problems([MhcProblem(1, layer.hidden_size, step) for step in OUTPUTS])
     )

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import torch
+
 from ..parts import first
 from ..seams import Options, Seam
 
@@ -66,6 +68,12 @@ class Model:
         return getattr(self.config.speculative_config, "target_model_config", self.config.model_config)
 
     @property
+    def dtype(self) -> torch.dtype:
+        """That of the tokens: bfloat16 or float16."""
+        dtype: torch.dtype = self.model_config.dtype
+        return dtype
+
+    @property
     def is_draft(self) -> bool:
         return self.model_config is not self.target_config
 
@@ -86,13 +94,22 @@ class Model:
         packages = [path[2] for path in paths if path[:2] == ["vllm", "models"] and path[2] not in KNOWN_PACKAGES]
         return f"vllm.models.{packages[0]} has not been tested" if packages else None
 
-    @cached_property
+    @property
+    def why_not_bfloat16(self) -> str | None:
+        """For the parts that have no kernels for float16."""
+        return None if self.dtype == torch.bfloat16 else f"the model's dtype is {self.dtype}, not bfloat16"
+
+    @property
     def why_weights_stay(self) -> str | None:
+        """For the parts that run more than one product, between which LoRA would have to add its own."""
+        return "LoRA is on" if self.config.lora_config is not None else self.why_base_weights_stay
+
+    @cached_property
+    def why_base_weights_stay(self) -> str | None:
         """For the parts that read a layer's weights as the checkpoint stores them."""
         config, offload = self.config, self.config.offload_config
         return first(
             {
-                "LoRA is on": config.lora_config is not None,
                 "weights are offloaded": offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
                 "weight transfer is on": config.weight_transfer_config is not None,
                 f"--load-format is {config.load_config.load_format}": self._loaders.isdisjoint(PLAIN_LOADERS),
