@@ -1,9 +1,26 @@
-"""Finds the row, in a part's table of formats, for the class of a layer's `quant_method`."""
+"""Adapters: which of the layouts each of an engine's quantisation methods holds, and how a layer finds its own."""
 
-from collections.abc import Sequence
-from typing import Protocol, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
 
+from ..weights.layouts import Layout
 from .seams import ChangedSeamError, Seam
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """One row of a part's table. A part that needs to know more of a method adds fields in a subclass.
+
+    Args:
+        method: The class of the object that creates and multiplies a layer's weights.
+        layout: Given that object and the layer: the layout of its parameters, or why it is none that we run.
+        declares_tokens: Given that object: whether the checkpoint declares quantised tokens.
+    """
+
+    method: Seam
+    layout: Callable[[Any, Any], Layout | str]
+    declares_tokens: Callable[[Any], bool]
 
 
 class _Adapter(Protocol):
