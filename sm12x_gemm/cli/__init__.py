@@ -33,15 +33,26 @@ def _parser(first_argument: str | None) -> argparse.ArgumentParser:
     return parser
 
 
+def _parse(arguments: list[str]) -> argparse.Namespace:
+    if arguments[:1] != ["run"]:  # vLLM takes --tensor_parallel_size too
+        arguments = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments]
+    parser = _parser(arguments[0] if arguments else None)
+    args, others = parser.parse_known_args(arguments)
+    if "vllm_flags" in args:
+        if others and arguments.index(others[0]) < arguments.index(args.model):
+            parser.error(f"MODEL must come before vLLM's flags, such as {others[0]}")
+        args.vllm_flags = others
+    elif others:
+        parser.error(f"unrecognized arguments: {' '.join(others)}")
+    return args
+
+
 def _format_warning(message: Warning | str, *_: object, **__: object) -> str:
     return f"sm12x-gemm: warning: {message}\n"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    if arguments[:1] != ["run"]:  # vLLM takes --tensor_parallel_size too
-        arguments = [re.sub(r"^--[\w-]+", lambda flag: flag[0].replace("_", "-"), each) for each in arguments]
-    args = _parser(arguments[0] if arguments else None).parse_args(arguments)
+    args = _parse(list(sys.argv[1:] if argv is None else argv))
     format_before, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         status: int = args.subcommand(args)

@@ -66,7 +66,7 @@ def _download(model: str) -> Path:
         from huggingface_hub.errors import EntryNotFoundError
     except ImportError:
         raise ValueError(
-            f"--model {model}: no such file or folder. If it is a Hugging Face id, run `pip install huggingface_hub`."
+            f"{model}: no such file or folder. If it is a Hugging Face id, run `pip install huggingface_hub`."
         ) from None
     try:
         path = Path(hf_hub_download(model, "config.json"))
@@ -75,26 +75,38 @@ def _download(model: str) -> Path:
         return path
     except Exception as error:  # its errors have no common base, and differ between its versions
         reason = str(error).strip().partition("\n")[0]
-        raise ValueError(f"--model {model}: no such file or folder, and Hugging Face answered: {reason}") from None
+        raise ValueError(f"{model}: no such file or folder, and Hugging Face answered: {reason}") from None
 
 
-def _locate(model: str) -> Path:
+def is_hub_id(model: str) -> bool:
+    """Only what has the form OWNER/NAME, and is not on the disk, is asked of the hub."""
+    path = Path(model)
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and path.suffix.lower() != ".json" and not path.exists()
+
+
+def locate(model: str) -> Path:
+    """The configuration's file, for that file, the folder that holds it, or a Hugging Face id."""
     path = Path(os.path.expanduser(model))
     if path.is_dir():
         return path / "config.json"
-    # Only what has the form OWNER/NAME is asked of the hub.
-    is_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model) and path.suffix.lower() != ".json"
-    return _download(model) if is_id and not path.exists() else path
+    return _download(model) if is_hub_id(model) else path
 
 
-def _read(path: Path) -> Config:
+def read(path: Path) -> Config:
     return Config(str(path), stored.parse_object(stored.read_text(path), path))
+
+
+def quantisation_file(path: Path) -> Path | None:
+    """ModelOpt's file beside the configuration at `path`. Under its plain name it belongs to any config.json there."""
+    names = [f"{path.stem}.{QUANTISATION_FILE}"]
+    if path.name == "config.json" or not path.with_name("config.json").exists():
+        names.append(QUANTISATION_FILE)
+    return next(filter(Path.exists, map(path.with_name, names)), None)
 
 
 def _quantisation(config: Config, path: Path) -> dict[str, Any]:
     """The fields that describe the weights' formats, from all the places where checkpoints keep them."""
-    beside = path.with_name(QUANTISATION_FILE if path.name == "config.json" else f"{path.stem}.{QUANTISATION_FILE}")
-    sections = [_read(beside)] if beside.exists() else []
+    sections = [read(beside)] if (beside := quantisation_file(path)) else []
     sections += [config.section("compression_config"), config.section("quantization_config")]
     given = (part.fields for section in sections for part in (section, section.section("quantization")))
     return {name: value for fields in given for name, value in fields.items() if value is not None}
@@ -102,7 +114,7 @@ def _quantisation(config: Config, path: Path) -> dict[str, Any]:
 
 def load(model: str) -> Config:
     """`model` is a config.json, the folder that holds one, or a Hugging Face id."""
-    outer = _read(path := _locate(model))
+    outer = read(path := locate(model))
     # A multimodal model keeps its language model's sizes inside, and usually its quantisation outside.
     inner = outer.section("text_config").fields
     config = Config(outer.origin, outer.fields | {name: value for name, value in inner.items() if value is not None})
