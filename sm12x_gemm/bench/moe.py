@@ -4,12 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 
 from .. import testing
 from ..base.formats import Quantising
+from ..ops.matmul.activation import rows_of_a_column
 from ..testing.moe_cases import draw_ids
 from ..weights.schemes import Scheme
 from .benchmark import Benchmark
@@ -32,6 +33,7 @@ class Moe(Benchmark):
     format: str = "fp8"
     crowded: bool = False  # half of all slots go to one expert
     quantize_input: Quantising = False
+    activation: str = "silu"
 
     @property
     def label(self) -> str:
@@ -49,17 +51,22 @@ class Moe(Benchmark):
         return places.int(), len(live)
 
     @property
+    def _expert_values(self) -> int:
+        return (rows_of_a_column(self.activation) + 1) * self.hidden * self.width
+
+    @property
     def flops(self) -> int:
-        return 6 * self.tokens * self.top_k * self.hidden * self.width
+        return 2 * self.tokens * self.top_k * self._expert_values
 
     @property
     def moved_bytes(self) -> int:
-        weights = self._routing[1] * 3 * self.hidden * self.width * self.weight_format.bytes_per_value
+        weights = self._routing[1] * self._expert_values * self.weight_format.bytes_per_value
         return round(weights) + 4 * self.tokens * self.hidden
 
     def draw(self) -> testing.MoeCase:
         sizes = self.tokens, self.experts, self.top_k, self.hidden, self.width
-        return testing.moe(*sizes, self.device, self.weight_format, quantize_input=self.quantize_input)
+        options: dict[str, Any] = {"quantize_input": self.quantize_input, "activation": self.activation}
+        return testing.moe(*sizes, self.device, self.weight_format, **options)
 
     def make(self) -> testing.MoeCase:
         return replace(self.draw(), topk_ids=self._routing[0].to(self.device))

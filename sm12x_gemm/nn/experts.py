@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import FLOATS, require
+from ..ops.matmul.activation import ACTIVATIONS, rows_of_a_column
 from ..ops.moe.calls import moe
-from ..ops.moe.problem import ACTIVATIONS
 from ..weights.conversion import quantised
 from ..weights.schemes import TensorSpec, use_own_names
 from ..weights.weight import Weight
@@ -32,6 +32,7 @@ class Experts(KeepsItsFormat):
 
     The state dict has `N.gate_proj.`, `N.up_proj.` and `N.down_proj.` for each expert N, followed by the names that
     `Linear` has. Its tensors are views of the stacked buffers, such as `w13_weight` and `w2_weight_scale`.
+    With "relu2" there is no `gate_proj`.
 
     Raises:
         ValueError: The format or the activation is unknown, or the sizes do not suit the format.
@@ -66,11 +67,14 @@ class Experts(KeepsItsFormat):
         self.format, self.activation = format, activation
         self.swiglu_limit, self.output_scale, self.quantize_input = swiglu_limit, output_scale, quantize_input
         self._names = tuple(scheme.tensors(0, 0))
-        for half, n, k in (("w13", 2 * intermediate_size, hidden_size), ("w2", hidden_size, intermediate_size)):
+        parts = rows_of_a_column(activation)
+        self._projections = tuple(PROJECTIONS)[2 - parts :]
+        for half, n, k in (("w13", parts * intermediate_size, hidden_size), ("w2", hidden_size, intermediate_size)):
+            is_gated = half == "w13" and parts == 2
             self.register_buffer(f"{half}_bias", None, persistent=False)
             for name, part in (scheme.tensors(n, k) | ({"bias": TensorSpec((n,), dtype)} if bias else {})).items():
-                shape = (num_experts, *(part.shape or (2,) * (half == "w13")))
-                if (half, name) == ("w13", "weight_scale_inv") and intermediate_size % scheme.block_rows:
+                shape = (num_experts, *(part.shape or (2,) * is_gated))
+                if is_gated and name == "weight_scale_inv" and intermediate_size % scheme.block_rows:
                     # The up rows would start inside a block, so each projection keeps blocks of its own.
                     shape = (num_experts, 2, *scheme.tensors(intermediate_size, k)[name].shape)
                 zeros = torch.zeros(shape, dtype=part.dtype, device=device)
@@ -91,13 +95,13 @@ class Experts(KeepsItsFormat):
         for name, weight in (("w13", w13), ("w2", w2)):
             require("Experts.from_float", name, weight, FLOATS, (3,))
         (experts, hidden, width), biases = w2.shape, {"w13_bias": w13_bias, "w2_bias": w2_bias}
-        if w13.shape != (wanted := (experts, 2 * width, hidden)):
+        if w13.shape != (wanted := (experts, rows_of_a_column(options.get("activation", "silu")) * width, hidden)):
             raise ValueError(f"Experts.from_float: w13 has shape {tuple(w13.shape)}, but w2 needs it to be {wanted}.")
         has_bias = w13_bias is not None or w2_bias is not None
         options.setdefault("device", w13.device)
         made = cls(experts, hidden, width, has_bias, format=format, **options)
         for expert in range(experts):
-            for projection, weight in zip(PROJECTIONS, (*made._halves(w13[expert]), w2[expert]), strict=True):
+            for projection, weight in zip(made._projections, (*made._halves(w13[expert]), w2[expert]), strict=True):
                 for name, tensor in quantised(made._scheme, weight).items():
                     made._store(f"{expert}.{projection}.{name}", tensor, expert, projection, name)
         for name, bias in biases.items():
@@ -130,20 +134,24 @@ class Experts(KeepsItsFormat):
         return f"{sizes}, format={self.format!r}, activation={self.activation!r}"
 
     def _halves(self, both: Tensor) -> tuple[Tensor, ...]:
-        return (both[0::2], both[1::2]) if self.activation == "swigluoai" else both.chunk(2)
+        return (both[0::2], both[1::2]) if self.activation == "swigluoai" else both.chunk(len(self._projections) - 1)
 
     def _place(self, expert: int, projection: str, name: str) -> Tensor:
         """Where one of a checkpoint's tensors lies in the stacked buffers."""
         if projection == "down_proj":
             return self.get_buffer(f"w2_{name}")[expert]
         both = self.get_buffer(f"w13_{name}")[expert]
+        if "gate_proj" not in self._projections:
+            return both
         if both.dim() == 3 or both.shape == (2,):
             return both[int(projection == "up_proj")]
         return self._halves(both)[projection == "up_proj"]
 
     def _entries(self) -> Iterator[tuple[int, str, str]]:
         names = (*self._names, *["bias"] * (self._buffers["w2_bias"] is not None))
-        return ((expert, each, name) for expert in range(self.num_experts) for each in PROJECTIONS for name in names)
+        return (
+            (expert, each, name) for expert in range(self.num_experts) for each in self._projections for name in names
+        )
 
     def _store(self, key: str, given: Any, expert: int, projection: str, name: str) -> None:
         place = self._place(expert, projection, name)
@@ -173,7 +181,7 @@ class Experts(KeepsItsFormat):
         # Only gpt-oss has tensors of this name, and its gate and up rows alternate.
         if self.activation == "swigluoai" or f"{prefix}gate_up_proj_blocks" not in state_dict:
             sizes = self.num_experts, self.hidden_size, self.intermediate_size
-            unstack(state_dict, prefix, self._scheme, sizes, self._halves)
+            unstack(state_dict, prefix, self._scheme, sizes, self._halves, "gate_proj" in self._projections)
         for key in own_keys:
             for projection, other in PROJECTIONS.items():
                 if f".{other}." in key[len(prefix) :]:

@@ -1,4 +1,4 @@
-"""Checkpoints that stack their experts, as `gate_up_proj` and `down_proj`, rewritten with an entry for each expert."""
+"""Checkpoints that stack their experts, as `gate_up_proj` or `up_proj` and `down_proj`, with an entry for each one."""
 
 from collections.abc import Callable
 from typing import Any
@@ -18,14 +18,14 @@ _NAMES = {
 }
 
 
-def _is_transposed(state: dict[str, Any], prefix: str, hidden: int, width: int) -> bool:
-    """Whether K comes first, as in gpt-oss's bf16 experts. At most one projection is square, so the other tells."""
-    sizes = {f"{prefix}gate_up_proj": (2 * width, hidden), f"{prefix}down_proj": (hidden, width)}
+def _is_transposed(state: dict[str, Any], prefix: str, shapes: dict[str, tuple[int, int]]) -> bool:
+    """Whether K comes first, as in gpt-oss's bf16 experts. If one projection is square, the other tells."""
+    sizes = {prefix + projection: shape for projection, shape in shapes.items()}
     given = {key: tuple(state[key].shape[1:]) for key in sizes if isinstance(state.get(key), Tensor)}
     if given and all(shape == sizes[key] == shape[::-1] for key, shape in given.items()):
         raise ValueError(
             f"load_state_dict: {next(iter(given))} is square, so its shape does not tell whether it is transposed. "
-            "Load gate_up_proj and down_proj together."
+            "Load it together with a projection that is not, or load each expert by itself."
         )
     return bool(given) and all(shape == sizes[key][::-1] for key, shape in given.items())
 
@@ -36,11 +36,14 @@ def unstack(
     scheme: Scheme,
     sizes: tuple[int, int, int],
     halves: Callable[[Tensor], tuple[Tensor, ...]],
+    is_gated: bool,
 ) -> None:
     """`sizes` are the experts, the hidden size and the width. `halves` splits rows into the gate's and the up rows."""
     experts, hidden, width = sizes
-    is_transposed = _is_transposed(state, prefix, hidden, width)
-    for projection in ("gate_up_proj", "down_proj"):
+    first = {"gate_up_proj": (2 * width, hidden)} if is_gated else {"up_proj": (width, hidden)}
+    shapes = first | {"down_proj": (hidden, width)}
+    is_transposed = _is_transposed(state, prefix, shapes)
+    for projection in shapes:
         for suffix, name in _NAMES.items():
             if not isinstance(stack := state.get(key := f"{prefix}{projection}{suffix}"), Tensor):
                 continue
@@ -54,7 +57,7 @@ def unstack(
                     f"{scheme.block_rows} rows. It is {width}, so a block may hold both gate rows and up rows."
                 )
             for expert, tensor in enumerate(stack.mT if is_transposed and stack.dim() == 3 else stack):
-                parts = {"down_proj": tensor}
+                parts = {projection: tensor}
                 if projection == "gate_up_proj":
                     both = (tensor, tensor) if tensor.numel() == 1 else halves(tensor)
                     parts = dict(zip(("gate_proj", "up_proj"), both, strict=False))

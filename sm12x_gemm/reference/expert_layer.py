@@ -23,16 +23,18 @@ def _one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) ->
 
 
 def _activate(both: Tensor, activation: str, limit: float | None) -> Tensor:
+    if activation == "relu2":
+        return both.relu().square()
     gate, up = (both[:, 0::2], both[:, 1::2]) if activation == "swigluoai" else both.chunk(2, dim=1)
-    if (limit := 7.0 if limit is None and activation == "swigluoai" else limit) is not None:
+    if (limit := 7.0 if limit is None and activation.startswith("swigluoai") else limit) is not None:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation == "swigluoai":
+    if activation in ("swigluoai", "swigluoai_uninterleave"):
         return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    if activation == "gelu_tanh":
-        return torch.nn.functional.gelu(gate, approximate="tanh") * up
+    if activation in ("gelu", "gelu_tanh"):
+        return torch.nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
     if activation == "silu":
         return torch.nn.functional.silu(gate) * up
-    raise ValueError(f"moe: activation is {activation!r}, but must be 'silu', 'swigluoai' or 'gelu_tanh'.")
+    raise ValueError(f"moe: activation is {activation!r}, but must be one that sm12x_gemm.moe lists.")
 
 
 def quantises_slots(

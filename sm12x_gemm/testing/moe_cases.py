@@ -10,6 +10,7 @@ from torch import Tensor
 from .. import reference
 from ..base.integers import align
 from ..core.plan import Plan
+from ..ops.matmul.activation import rows_of_a_column
 from ..reference.expert_layer import quantises_slots
 from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes
@@ -104,13 +105,13 @@ def moe(
     **options: Any,
 ) -> MoeCase:
     """`bias` is the type of both biases, if there are to be any. `options` go to the call."""
-    random = Random(device, seed)
+    random, parts = Random(device, seed), rows_of_a_column(options.get("activation", "silu"))
     w13, w2 = (
-        draw_weight(random, (experts, 2 * width, hidden), form, 2),
+        draw_weight(random, (experts, parts * width, hidden), form, parts),
         draw_weight(random, (experts, hidden, width), form),
     )
     if bias:
-        options["w13_bias"], options["w2_bias"] = (random.normal((experts, n), bias) for n in (2 * width, hidden))
+        options["w13_bias"], options["w2_bias"] = (random.normal((experts, n), bias) for n in (parts * width, hidden))
     x, ids = random.normal((tokens, hidden), dtype), draw_ids(random, tokens, top_k, experts, crowded)
     first, second = (w13[0], w2[0]) if form.type == "bf16" else (w13, w2)
     output = Guarded((tokens, hidden), dtype, device)

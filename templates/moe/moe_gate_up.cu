@@ -1,15 +1,15 @@
 // The first half of an expert layer on a few tokens, with no sort. There are blocks for every slot, but only those of
 // an expert's first slot work, on up to eight of its slots; then those of its ninth, and so on.
-// An MMA tile holds eight gate rows and their eight up rows, so that one lane has both.
+// An MMA tile holds eight gate rows and their eight up rows, so that one lane has both. With no gate it has 16 columns.
 /*% include "matmul/weight.cuh" %*/
 /*% include "matmul/stream.cuh" %*/
 /*% include "moe/routing.cuh" %*/
-/*% include "moe/activation.cuh" %*/
+/*% include "matmul/results/activation.cuh" %*/
 
-constexpr int WIDTH = N / 2, ACROSS = WIDTH / (8 * TILES);
+constexpr int WIDTH = GATED ? N / 2 : N, TILE_COLUMNS = GATED ? 8 : 16, ACROSS = N / (16 * TILES);
 // One token's experts differ, so its slots need not look for each other.
 constexpr int MAX_TOKENS = {{ plan.max_tokens }}, ROUNDS = MAX_TOKENS == 1 ? 0 : ceil_div(MAX_TOKENS * TOP_K, 32);
-static_assert(WARPS == WARPS_K && TOKEN_TILES == 1 && WIDTH % (8 * TILES) == 0);
+static_assert(WARPS == WARPS_K && TOKEN_TILES == 1 && N % (16 * TILES) == 0);
 
 struct Params {
     Weight weight;
@@ -48,7 +48,8 @@ DEVICE int find_slots(const Params& p, int own_slot, int id, const int (&ids)[RO
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_moe_gate_up(const __grid_constant__ Params p) {
     Shared& shared = shared_memory<Shared>();
-    const int warp = warp_index(), own_slot = blockIdx.x / ACROSS, column = blockIdx.x % ACROSS * 8 * TILES + quad();
+    const int warp = warp_index(), own_slot = blockIdx.x / ACROSS;
+    const int column = blockIdx.x % ACROSS * TILE_COLUMNS * TILES + quad();
     // The ids of all slots, a round for each 32, and then that of this block's own.
     const int* places[ROUNDS + 1];
 #pragma unroll
@@ -69,7 +70,7 @@ sm12x_moe_gate_up(const __grid_constant__ Params p) {
     const auto slot_at = [&](int place) { return ROUNDS ? shared.slots[warp][place] : own_slot; };
 
     const auto row_of = [&](int tile, int part) {
-        return INTERLEAVED ? 2 * (column + 8 * tile) + part : column + 8 * tile + part * WIDTH;
+        return INTERLEAVED ? 2 * (column + 8 * tile) + part : column + TILE_COLUMNS * tile + part * (GATED ? WIDTH : 8);
     };
     // The first warps finish the tiles. They ask for the factors now, so as not to wait later.
     constexpr int EACH = ceil_div(TILES, WARPS);
@@ -77,7 +78,8 @@ sm12x_moe_gate_up(const __grid_constant__ Params p) {
 #pragma unroll
     for (int at = 0; at < 2 * EACH; ++at)
         if (warp < TILES)
-            factors[at / 2][at % 2] = p.weight.load_factors(expert, row_of(warp + at / 2 * WARPS, at % 2), at % 2);
+            factors[at / 2][at % 2] =
+                p.weight.load_factors(expert, row_of(warp + at / 2 * WARPS, at % 2), GATED ? at % 2 : 0);
     const u8* const tokens[1] = {p.x + u32(slot_at(min(quad(), count - 1))) / TOP_K * p.x_stride};
 
     Sums sums = {};
@@ -94,9 +96,11 @@ sm12x_moe_gate_up(const __grid_constant__ Params p) {
         for (int parity = 0; parity < 2; ++parity) {
             const float gate = p.weight.finish(total[parity], factors[i][0]);
             const float up = p.weight.finish(total[2 + parity], factors[i][1]);
-            if (const int place = 2 * in_quad() + parity; place < count)
-                store_float<Float::bf16>(p.hidden, slot_at(place) * WIDTH + column + 8 * tile,
-                                         activate(gate, up, p.limit));
+            const int place = 2 * in_quad() + parity;
+            if (place >= count) break;
+            const int at = slot_at(place) * WIDTH + column + TILE_COLUMNS * tile;
+            store_float<Float::bf16>(p.hidden, at, GATED ? activate(gate, up, p.limit) : activate(gate));
+            if (!GATED) store_float<Float::bf16>(p.hidden, at + 8, activate(up));
         }
     }
 }

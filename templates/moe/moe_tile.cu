@@ -1,10 +1,10 @@
 // Either half of an expert layer on many tokens, batch by batch as the sort has listed them. The first half gathers
 // its tokens and applies the activation. Both write a row for each live slot, in the sort's order.
 /*% include "matmul/weight.cuh" %*/
-/*% include "moe/activation.cuh" %*/
+/*% include "matmul/results/activation.cuh" %*/
 
 constexpr Float OUT = Float::bf16, BIAS = Float::f32;  // fp16 could overflow where the layer's result does not
-constexpr bool ALIGNED_OUT = true, GATED = ACTIVATION != Activation::none;
+constexpr bool ALIGNED_OUT = true;
 /*% include "matmul/tile_shape.cuh" %*/
 /*% include "matmul/stage.cuh" %*/
 /*% include "matmul/tokens/gathered.cuh" if plan.activation else "matmul/tokens/plain.cuh" %*/

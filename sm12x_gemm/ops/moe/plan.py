@@ -8,12 +8,13 @@ from ...base.formats import FEW_TOKENS, FloatType
 from ...base.integers import align
 from ...core.parameters import BOOL, F32, I32, I64, POINTER, TENSOR_MAP, Struct
 from ...core.plan import Plan
+from ..matmul.activation import Activation, rows_of_a_column
 from ..matmul.operand import WEIGHT_FIELDS
 from ..matmul.stream import MatmulStreamPlan
 from ..matmul.tile import STORED_FIELDS, MatmulTilePlan
 from ..matmul.tokens import GATHERED_FIELDS, PLAIN_FIELDS
 from ..quantise.rows import QUANTISER_FIELDS, ROWS_FIELDS, TokenForm
-from .problem import MAX_EXPERTS, Activation, MoeProblem
+from .problem import MAX_EXPERTS, MoeProblem
 
 # Routing in routing.cuh.
 ROUTING_FIELDS = Struct(
@@ -114,12 +115,16 @@ class ExpertTilePlan(MatmulTilePlan):
         return super().suits_producers and (not self.activation or self.block_m <= most)
 
     @property
+    def is_gated(self) -> bool:
+        return rows_of_a_column(self.activation) == 2
+
+    @property
     def exchange_bytes(self) -> int:
-        return 16 * (128 + 4) * 4 if self.activation and self.tokens else 0
+        return 16 * (256 // rows_of_a_column(self.activation) + 4) * 4 if self.activation and self.tokens else 0
 
     @property
     def scale_span(self) -> int:
-        if not self.activation:
+        if not self.is_gated:
             return super().scale_span
         rows = self.matrix.scales.rows if self.matrix.scales else 128
         if self.activation == "swigluoai":  # each half of a tile has every other row

@@ -1,15 +1,13 @@
 """The problems of an expert layer, and their limits."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar
 
 from ...base.formats import FEW_TOKENS, FloatType
 from ...core.problem import Problem
+from ..matmul.activation import Activation, rows_of_a_column
 from ..matmul.matrix import Matrix
 from ..quantise.rows import NVFP4_TOKENS, TokenForm
-
-Activation = Literal["silu", "swigluoai", "gelu_tanh"]
-ACTIVATIONS: tuple[Activation, ...] = get_args(Activation)
 
 MAX_TOKENS, MAX_EXPERTS, MAX_TOP_K, MAX_SIDE = 1 << 20, 1024, 32, 1 << 17
 
@@ -50,7 +48,7 @@ class MoeProblem(Problem):
         return f"top-{self.top_k} of {self.experts} {self.activation or 'down'} {self.matrix}{tokens}"
 
     def requirements(self) -> dict[str, bool]:
-        sides = (self.matrix.n / (2 if self.activation else 1), self.matrix.k)
+        sides = (self.matrix.n / rows_of_a_column(self.activation), self.matrix.k)
         return self.matrix.requirements() | {
             "bf16 weights take only 16-bit tokens": not self.quantised or bool(self.matrix.format.token_type),
             f"there must be 1 to {MAX_EXPERTS} experts": 1 <= self.experts <= MAX_EXPERTS,

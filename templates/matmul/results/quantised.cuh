@@ -1,10 +1,10 @@
-// Results that are quantised for the next product. A tile's columns are one block of each token, whose scale needs them
-// all, so they change hands through shared memory, 16 tokens at a time.
+// Results that are quantised for the next product. A tile's columns are whole blocks of each token. A block's scale
+// needs all its columns, so they change hands through shared memory, 16 tokens at a time.
 /*% include "matmul/results/finished.cuh" %*/
 /*% set form = plan.tokens %*/
 /*% include "quantise/rows.cuh" %*/
 
-static_assert(BLOCK_COLUMNS == 128 && WARPS_N == 8 && WARPS_K == 1 && BLOCK_M % 16 == 0);
+static_assert(BLOCK_COLUMNS % 128 == 0 && GROUPS == 1 && WARPS_N == 8 && WARPS_K == 1 && BLOCK_M % 16 == 0);
 
 struct Results {
     QuantisedRows rows;
@@ -33,16 +33,21 @@ DEVICE void write_tile(const Results& to, const Weight& weight, const TileFactor
         }
         sync_named(1, 32 * WARPS);
 
-        // The columns past the end are the next product's padding, which must be zeros.
-        const bool is_real = COLUMNS % BLOCK_COLUMNS == 0 || tile.column + own_column < COLUMNS;
-        float x[8];
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-            const Words<4> four = *reinterpret_cast<const Words<4>*>(&exchange[own_token][own_column + 4 * half]);
+        for (int block = 0; block < BLOCK_COLUMNS; block += 128) {
+            if (block && tile.column + block >= COLUMNS) break;
+            // The columns past the end are the next product's padding, which must be zeros.
+            const int column = block + own_column;
+            const bool is_real = COLUMNS % 128 == 0 || tile.column + column < COLUMNS;
+            float x[8];
 #pragma unroll
-            for (int e = 0; e < 4; ++e) x[4 * half + e] = is_real ? as_float(four.w[e]) : 0.0f;
+            for (int half = 0; half < 2; ++half) {
+                const Words<4> four = *reinterpret_cast<const Words<4>*>(&exchange[own_token][column + 4 * half]);
+#pragma unroll
+                for (int e = 0; e < 4; ++e) x[4 * half + e] = is_real ? as_float(four.w[e]) : 0.0f;
+            }
+            to.rows.write_block(tile.batch.first + first + own_token, tile.column + column, x,
+                                first + own_token < tile.batch.rows);
         }
-        to.rows.write_block(tile.batch.first + first + own_token, tile.column + own_column, x,
-                            first + own_token < tile.batch.rows);
     }
 }

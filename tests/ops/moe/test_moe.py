@@ -52,9 +52,16 @@ def test_odd_sizes(device, tokens, name, hidden, width, activation):
 
 
 @both_paths
-@pytest.mark.parametrize("activation", ["silu", "swigluoai", "gelu_tanh"])
+@pytest.mark.parametrize("activation", ["silu", "swigluoai", "swigluoai_uninterleave", "gelu_tanh", on_gpu("gelu")])
 def test_activations_with_a_limit_biases_and_an_output_scale(device, tokens, activation):
     checked(experts(tokens, device, bias=torch.float16, activation=activation, swiglu_limit=1.5, output_scale=2.5))
+
+
+@pytest.mark.parametrize(("tokens", "quantises"), [(FEW, False), (MANY, False), (MANY, True), on_gpu(700, False)])
+@every_form(["fp8", "fp8-rows", "mxfp4", "nvfp4"], "fp8")
+def test_squared_relu_with_no_gate(device, tokens, quantises, name):
+    options = {"activation": "relu2", "quantize_input": quantises, "bias": torch.bfloat16}
+    checked(testing.moe(tokens, 3, 2, 160, 288, device, EXPERT_FORMS[name], **options))
 
 
 @both_paths

@@ -66,6 +66,13 @@ def test_bad_options(device, refuse, name, value, pattern):
     refuse(experts(FEW, device, **{name: value.to(device) if torch.is_tensor(value) else value}), pattern)
 
 
+def test_squared_relu_takes_no_gate_rows_and_no_limit(device, refuse):
+    case = experts(FEW, device)
+    case.options["activation"] = "relu2"
+    refuse(case, r"w13 holds \(4, 256, 128\).*\(experts, width, 128\)")
+    refuse(experts(FEW, device, activation="relu2", swiglu_limit=7), "swiglu_limit is 7.*no gate")
+
+
 def test_bad_sizes(device, refuse):
     refuse(testing.moe(FEW, 2, 1, 128, 48, device), "multiples of 32")
     refuse(testing.moe(FEW, 1025, 1, 32, 32, device), "1025 experts.*1 to 1024")

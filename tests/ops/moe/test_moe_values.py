@@ -8,7 +8,7 @@ from calls import int32, on_gpu
 from layer_calls import FEW, MANY, both_paths, fp4_ones, fp8_ones, full, nvfp4_ones
 
 import sm12x_gemm
-from sm12x_gemm import reference
+from sm12x_gemm import nn, reference, testing
 from sm12x_gemm.base.encoding import FP8
 
 pytest_plugins = "call_fixtures"
@@ -57,6 +57,8 @@ def test_skipped_slots_add_nothing_even_to_a_token_of_nan(device, tokens):
         (8, {"swiglu_limit": 2.0}, 3.523),
         (-4, {"swiglu_limit": 2}, 0.1439),  # the gate has no lower bound
         (1, {"activation": "gelu_tanh"}, 0.8412),
+        on_gpu(8, {"activation": "swigluoai_uninterleave"}, 56.0),
+        (-3, {"activation": "gelu"}, 0.012149),  # the tanh form gives 0.0109
         (1, {"output_scale": -2.5}, -2.5 * SILU_1),
     ],
 )
@@ -162,3 +164,15 @@ def test_gate_and_up_rows_may_each_start_a_block_of_scales(device, tokens):
     w13, w2 = fp8_ones((EXPERTS, 2 * width, SIDE), device), fp8_ones((EXPERTS, SIDE, width), device)
     scales = torch.tensor([[1.0, 20.0], [3.0, 0.25]], device=device).repeat(EXPERTS, 1, 1)[..., None]
     expect([128 * SILU_1 * 3 + 32 * 20 * 0.25], x, (w13[0], scales), w2, [[2, -1]])
+
+
+@pytest.mark.parametrize("format", ["fp8", on_gpu("nvfp4")])
+def test_a_module_with_no_gate_loads_only_up_and_down(device, format):
+    case = testing.moe(FEW, 3, 2, 160, 288, device, testing.WEIGHT_FORMATS["bf16"], activation="relu2")
+    state = nn.Experts.from_float(case.w13, case.w2, format, activation="relu2").state_dict()
+    assert {key.split(".")[1] for key in state} == {"up_proj", "down_proj"}
+    module = nn.Experts(3, 160, 288, format=format, activation="relu2", device=device)
+    module.load_state_dict(state)
+    routed = case.topk_ids, case.topk_weights
+    exact = reference.moe(case.x, case.w13, case.w2, *routed, activation="relu2").float()
+    assert (module(case.x, *routed) - exact).norm() < 0.25 * exact.norm()
