@@ -16,8 +16,10 @@ TAGS = ("--python-version=3.12", *(f"--platform=manylinux{tag}_x86_64" for tag i
 # What the tested modules import and cannot do without. tests/clients/stand_ins.py plays the rest.
 DEPENDENCIES = (
     "transformers==5.17.0 triton==3.9.0 pydantic msgspec pyzmq cachetools cbor2 pybase64 psutil requests pillow einops "
-    "cloudpickle py-cpuinfo prometheus_client aiohttp uvloop orjson"
+    "cloudpickle py-cpuinfo prometheus_client aiohttp uvloop orjson loguru"
 )
+# These would each bring another copy of torch.
+WITHOUT_THEIR_DEPENDENCIES = "compressed-tensors==0.20.1"
 
 
 def pip(*arguments: object) -> None:
@@ -43,6 +45,7 @@ def main() -> None:
                 unpack_client(requirement, files)
             else:
                 pip("install", "--no-compile", "--target", files, *DEPENDENCIES.split())
+                pip("install", "--no-compile", "--no-deps", "--target", files, *WITHOUT_THEIR_DEPENDENCIES.split())
             files.rename(target)
 
 
