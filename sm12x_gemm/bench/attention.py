@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from .. import testing
-from ..ops.attention.problem import VALUE_DIM, Layout
+from ..ops.attention.problem import VALUE_DIM, Layout, stored_bytes
 from .benchmark import Benchmark
 
 WINDOW = 128  # V4's latest keys, which every row sees beside the chosen ones
@@ -25,12 +25,16 @@ class Attention(Benchmark):
     prefill: bool = False
 
     @property
+    def has_window(self) -> bool:
+        return self.layout in ("v4", "v41")
+
+    @property
     def keys(self) -> int:
-        return self.topk + WINDOW * (self.layout == "v4")
+        return self.topk + WINDOW * self.has_window
 
     @property
     def dim(self) -> int:
-        return 512 if self.layout == "v4" else 576
+        return 512 if self.has_window else 576
 
     @property
     def label(self) -> str:
@@ -42,12 +46,12 @@ class Attention(Benchmark):
 
     @property
     def moved_bytes(self) -> int:
-        key_bytes = {"v32": 656, "v4": 584, "bf16": 2 * self.dim}[self.layout]
+        key_bytes = stored_bytes(self.layout, self.dim)
         distinct_keys = CONTEXT if self.prefill else self.rows * self.keys
         return distinct_keys * key_bytes + self.rows * (4 * self.keys + 2 * self.heads * (self.dim + VALUE_DIM))
 
     def make(self) -> testing.AttentionCase:
-        is_v4 = self.layout == "v4"
+        is_v4 = self.has_window
         return testing.attention(
             self.rows,
             self.heads,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ..ops.attention.problem import VALUE_DIM, AttentionProblem, Layout
+from ..ops.attention.problem import DIMS, VALUE_DIM, AttentionProblem, Layout
 from ..ops.mhc.problem import OUTPUTS, STREAMS, MhcProblem
 from ..ops.topk.problem import TopkProblem
 from .config import Config
@@ -11,10 +11,10 @@ from .layers import Layer, Parallel
 
 def _fp8_keys(config: Config) -> tuple[Layout, int] | None:
     """The layout of the model's FP8 cache and the dimensions of a key, if the kernels take them."""
-    if "o_lora_rank" in config:
+    if "o_lora_rank" in config:  # V4.1 too, whose own layout vLLM uses on other GPUs only
         return ("v4", VALUE_DIM) if config.size("head_dim", 0) == VALUE_DIM else None
-    is_v32 = (config.size("kv_lora_rank", 0), config.size("qk_rope_head_dim", 0)) == (VALUE_DIM, 64)
-    return ("v32", VALUE_DIM + 64) if is_v32 else None
+    dim = VALUE_DIM + config.size("qk_rope_head_dim", 0)
+    return ("v32", dim) if config.size("kv_lora_rank", 0) == VALUE_DIM and dim in DIMS else None
 
 
 def _sparse_attention(config: Config, parallel: Parallel) -> Iterator[Layer]:

@@ -18,31 +18,37 @@ def cache_parts(cache: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Views of an FP8 cache's bytes, each [pages, P, bytes]: the e4m3 values, their scales, and the bfloat16 rest."""
     data = cache.view(torch.uint8)[:, :, 0]
     pages, rows, width = data.shape
-    if width == 656:
+    if width in (656, 528):
         return data[..., :512], data[..., 512:528], data[..., 528:]
     page = data.view(pages, rows * width)
     keys = page[:, : rows * 576].unflatten(1, (rows, 576))
     return keys[..., :448], page[:, rows * 576 :].unflatten(1, (rows, 8))[..., :7], keys[..., 448:]
 
 
-def read_keys(cache: Tensor, slots: Tensor) -> Tensor:
-    """The keys in these slots of a paged cache, in float64."""
+def read_keys(cache: Tensor, slots: Tensor, kv_format: str | None = None) -> Tensor:
+    """The keys in these slots of a paged cache, in float64. `kv_format` tells the two layouts of 528 bytes apart."""
     page, row = slots // cache.shape[1], slots % cache.shape[1]
     if cache.dtype == torch.bfloat16:
         return cache[page, row, 0].double()
     values, scales, rest = (part[page, row].contiguous() for part in cache_parts(cache))
-    scales = scales.view(torch.float32 if cache.shape[-1] == 656 else torch.float8_e8m0fnu).double()
+    if cache.shape[-1] == 528 and kv_format not in ("V32_NO_ROPE", "V41"):
+        raise NotImplementedError(
+            f'kv_format is {kv_format!r}, but must be "V32_NO_ROPE" or "V41" for 528 bytes a key.'
+        )
+    is_ue8m0 = cache.shape[-1] == 584 or kv_format == "V41"
+    scales = scales.view(torch.float8_e8m0fnu if is_ue8m0 else torch.float32).double()
     scaled = values.view(FP8).double().unflatten(-1, (scales.shape[-1], -1)) * scales[..., None]
-    return torch.cat([scaled.flatten(-2), rest.view(torch.bfloat16).double()], -1)
+    rotary = [rest.view(torch.bfloat16).double()] if rest.shape[-1] else []
+    return torch.cat([scaled.flatten(-2), *rotary], -1)
 
 
-def keys_of_row(sources: Sequence[Source], row: int, dim: int) -> Tensor:
+def keys_of_row(sources: Sequence[Source], row: int, dim: int, kv_format: str | None = None) -> Tensor:
     """The keys that count for one row, in float64."""
     found = [sources[0][0].new_empty((0, dim), dtype=torch.float64)]
     for cache, indices, lengths in sources:
         slots = indices[row, : None if lengths is None else max(0, int(lengths[row]))].long()
         if len(slots := slots[(slots >= 0) & (slots < cache.shape[0] * cache.shape[1])]):
-            found.append(read_keys(cache, slots))
+            found.append(read_keys(cache, slots, kv_format))
     return torch.cat(found)
 
 
@@ -56,11 +62,13 @@ def softmax_of_row(q: Tensor, keys: Tensor, scale: float, sink: Tensor | None) -
     return (scores - total[:, None]).exp(), scores.amax(-1), lse
 
 
-def _attend(q: Tensor, sources: Sequence[Source], scale: float, sink: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+def _attend(
+    q: Tensor, sources: Sequence[Source], scale: float, sink: Tensor | None, kv_format: str | None = None
+) -> tuple[Tensor, Tensor, Tensor]:
     out = q.new_empty((*q.shape[:2], VALUE_DIM), dtype=torch.float64)
     max_logits, lse = (q.new_empty(q.shape[:2], dtype=torch.float32) for _ in range(2))
     for row, queries in enumerate(q):
-        keys = keys_of_row(sources, row, q.shape[-1])
+        keys = keys_of_row(sources, row, q.shape[-1], kv_format)
         probabilities, max_logits[row], lse[row] = softmax_of_row(queries, keys, scale, sink)
         out[row] = probabilities @ keys[:, :VALUE_DIM]
     return out, max_logits, lse
@@ -109,7 +117,7 @@ def flash_mla_with_kvcache(
     if extra_k_cache is not None and extra_indices_in_kvcache is not None:
         sources.append(by_row(extra_k_cache, extra_indices_in_kvcache, extra_topk_length))
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
-    exact, _, lse = _attend(q.flatten(0, 1), sources, scale, attn_sink)
+    exact, _, lse = _attend(q.flatten(0, 1), sources, scale, attn_sink, kv_format)
     exact = exact.view(*q.shape[:3], VALUE_DIM)
     return exact.bfloat16() if out is None else out.copy_(exact), lse.view(q.shape[:3]).transpose(1, 2)
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..base.integers import align, ceil_div
 from ..core.plan import Plan
-from ..ops.attention.problem import VALUE_DIM, Layout
+from ..ops.attention.problem import VALUE_DIM, Layout, format_name, stored_bytes
 from ..reference import attention as maths
 from .cases import Case, Device, Samples, Sizes, spread
 from .checker import CORE_ERROR, POISON, Core, Guarded, Mismatch, check
@@ -32,14 +32,14 @@ class Keys:
 
 def empty_cache(layout: Layout, dim: int, pages: int, page: int, device: Device, gap: int = 0) -> Tensor:
     """A cache of NaN, with pages padded as vLLM pads them and then by `gap` bytes."""
-    width = {"v32": 656, "v4": 584, "bf16": 2 * dim}[layout]
+    width = stored_bytes(layout, dim)
     stride = align(page * width, 576 if layout == "v4" else 1) + gap
     memory = torch.full((pages, stride), POISON, dtype=torch.uint8, device=device)
     cache = memory[:, : page * width].unflatten(1, (page, 1, width))
     return cache.view(torch.bfloat16) if layout == "bf16" else cache
 
 
-def write_keys(cache: Tensor, slots: Tensor, random: Random) -> None:
+def write_keys(cache: Tensor, layout: Layout, slots: Tensor, random: Random) -> None:
     """Fills these slots with keys near 1 in size, whose scales are up to 8 times apart."""
     page, row, count = slots.long() // cache.shape[1], slots.long() % cache.shape[1], len(slots)
     if cache.dtype == torch.bfloat16:
@@ -47,11 +47,12 @@ def write_keys(cache: Tensor, slots: Tensor, random: Random) -> None:
         return
     values, scales, rest = maths.cache_parts(cache)
     values[page, row] = random.values((count, values.shape[-1])).view(torch.uint8)
-    rest[page, row] = random.values((count, 64), "bf16").view(torch.uint8)
-    if cache.shape[-1] == 656:
+    if rest.shape[-1]:
+        rest[page, row] = random.values((count, 64), "bf16").view(torch.uint8)
+    if layout == "v32":
         scales[page, row] = torch.exp2(random.integers(-8000, -5000, (count, 4)) / 1000).view(torch.uint8)
     else:
-        scales[page, row] = random.integers(119, 123, (count, 7), torch.uint8)
+        scales[page, row] = random.integers(119, 123, (count, scales.shape[-1]), torch.uint8)
 
 
 def random_keys(
@@ -74,7 +75,7 @@ def random_keys(
         if distinct
         else random.integers(1, slots, shape)
     )
-    write_keys(cache, indices.unique(), random)
+    write_keys(cache, layout, indices.unique(), random)
     if holes:
         draw = random.integers(0, 32, shape)
         for value, outside in enumerate((-1, -1, -(2**31), len(cache) * page)):
@@ -105,6 +106,7 @@ class AttentionCase(Case):
     output: Guarded
     call: str = "flash_mla_with_kvcache"
     invariant: bool = False
+    kv_format: str | None = None
 
     def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         first, *extra = self.keys
@@ -117,6 +119,7 @@ class AttentionCase(Case):
             "indices": first.indices,
             "out": self.output.tensor,
             "enable_batch_invariant": self.invariant,
+            "kv_format": self.kv_format,
         }
         for keys in extra:
             keywords |= {
@@ -144,7 +147,7 @@ class AttentionCase(Case):
         ]
         worst = 0.0
         for row in spread(len(q), CHECKED_ROWS, "cpu").tolist():
-            keys = maths.keys_of_row(sources, row, q.shape[-1])
+            keys = maths.keys_of_row(sources, row, q.shape[-1], self.kv_format)
             probabilities, max_logits, lse = maths.softmax_of_row(q[row], keys, self.scale, self.sink)
             sizes = q[row].double().abs() @ keys.abs().T * abs(self.scale)
             score_error = CORE_ERROR["mma"] * (1 + torch.nn.functional.pad(sizes, (0, 1)).amax(-1))
@@ -182,7 +185,7 @@ def attention(
     **cache: Any,
 ) -> AttentionCase:
     """A case of flash_mla_with_kvcache. `cache` takes the keywords of random_keys."""
-    random, dim = Random(device, seed), dim or (512 if layout == "v4" else 576)
+    random, dim = Random(device, seed), dim or (512 if layout in ("v4", "v41") else 576)
     keys = [random_keys(random, layout, dim, (requests, queries, width), lengths, **cache)]
     if extra_width is not None:
         shape, cache["page"] = (requests, queries, extra_width), extra_page
@@ -191,7 +194,8 @@ def attention(
     if sink:
         sinks = random.normal((heads,)) * 2 + math.log(1 + width)
     output = Guarded((requests, queries, heads, VALUE_DIM), torch.bfloat16, device)
-    return AttentionCase(q, keys, sinks, dim**-0.5, output)
+    kv_format = format_name(layout, dim) if stored_bytes(layout, dim) == 528 else None  # others need no name
+    return AttentionCase(q, keys, sinks, dim**-0.5, output, kv_format=kv_format)
 
 
 def unpaged_attention(rows: int, heads: int, width: int, device: Device, **more: Any) -> AttentionCase:
@@ -211,5 +215,6 @@ def samples(sizes: Sizes) -> Samples:
         # One row with this many keys is split among blocks, and so needs the merge.
         "attention V3.2, split keys": partial(attention, 1, 8, 500, layout="v32"),
         "attention V4": partial(attention, rows, 40, 40, layout="v4", sink=True, **second),
+        "attention V4.1": partial(attention, rows, 8, 40, layout="v41", sink=True, **second),
         "attention bf16": partial(unpaged_attention, rows, 6, 30, sink=True, lengths=lengths),
     }

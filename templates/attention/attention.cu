@@ -5,7 +5,7 @@
 /*% include "common/common.cuh" %*/
 /*% include "attention/results.cuh" %*/
 
-enum class Layout { v32, v4, bf16 };
+enum class Layout { v32, v4, v41, bf16 };
 constexpr Layout LAYOUT = Layout::{{ plan.layout }};
 constexpr int DIM = {{ plan.dim }}, KEY_BYTES = {{ plan.key_bytes }}, PIECE_BYTES = {{ plan.alignment }};
 constexpr int HEADS = {{ plan.heads }}, STAGES = {{ plan.stages }};

@@ -1,22 +1,30 @@
 // Queries, keys and values as the MMAs take them. Keys and dimensions take the MMA's rows and heads its columns, so
 // that few heads waste nothing.
 //
-// A key is made of slices of 64 dimensions, each either FP8 under one scale or bf16. FP8 values are widened exactly,
-// and no scale is ever rounded into them.
+// A key is made of slices of 64 dimensions, each either bf16 or FP8. An FP8 slice has one scale, or in V4.1's layout
+// one for each half. FP8 values are widened exactly, and no scale is ever rounded into them.
 
 constexpr int SLICE = 64, HEAD_TILES = HEADS / 8;
-constexpr int FP8_SLICES = LAYOUT == Layout::v32 ? 8 : LAYOUT == Layout::v4 ? 7 : 0;
+constexpr int FP8_SLICES = LAYOUT == Layout::bf16 ? 0 : LAYOUT == Layout::v4 ? 7 : 8;
+constexpr bool SCALES_BY_32 = LAYOUT == Layout::v41;
 // Dimensions past the value's are a tail of bf16.
 constexpr bool HAS_TAIL = DIM > VALUE_DIM;
 constexpr int TAIL_START = KEY_BYTES - 2 * (DIM - VALUE_DIM);
 
 DEVICE const u8* slice_of(const u8* key, int slice) { return key + slice * SLICE * (LAYOUT == Layout::bf16 ? 2 : 1); }
 
+// UE8M0's smallest value, 2^-127, is subnormal in float32.
+DEVICE float from_ue8m0(u32 code) { return as_float(max(code << 23, 1u << 22)); }
+
 // Of an FP8 slice.
 DEVICE float scale_of(const u8* key, u32 slice) {
     if constexpr (LAYOUT == Layout::v32) return reinterpret_cast<const float*>(key + VALUE_DIM)[slice / 2];
-    // UE8M0's smallest value, 2^-127, is subnormal in float32.
-    return as_float(max(u32(key[KEY_BYTES + slice]) << 23, 1u << 22));
+    return from_ue8m0(key[KEY_BYTES + slice]);
+}
+
+// Of one of the four groups of 32 dimensions in a quarter of the key.
+DEVICE float scale_of_group(const u8* key, int quarter, int group) {
+    return from_ue8m0(reinterpret_cast<const u32*>(key + VALUE_DIM)[quarter] >> 8 * group & 255);
 }
 
 // In the scores' fragment, a quad's two rows are keys 2 key_pair() and the next. The order avoids bank conflicts.
@@ -32,6 +40,17 @@ DEVICE void load_keys(u32 (&a)[4][4], const u8* key, int slice, bool is_fp8) {
         const Words<4> x = upper[chunk], y = lower[chunk];
         const Words<2> from_x = is_fp8 ? cvt_f16x4_from_e4m3x4(x.w[step]) : Words<2>{x.w[w], x.w[w + 1]};
         const Words<2> from_y = is_fp8 ? cvt_f16x4_from_e4m3x4(y.w[step]) : Words<2>{y.w[w], y.w[w + 1]};
+        a[step][0] = from_x.w[0], a[step][1] = from_y.w[0], a[step][2] = from_x.w[1], a[step][3] = from_y.w[1];
+    }
+}
+
+// The same for a group of 32 FP8 dimensions, which is two steps.
+DEVICE void load_group(u32 (&a)[2][4], const u8* key, int group) {
+    const auto* upper = reinterpret_cast<const Words<2>*>(key) + 4 * group + in_quad();
+    const Words<2> x = upper[0], y = upper[ROW_BYTES / 8];
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+        const Words<2> from_x = cvt_f16x4_from_e4m3x4(x.w[step]), from_y = cvt_f16x4_from_e4m3x4(y.w[step]);
         a[step][0] = from_x.w[0], a[step][1] = from_y.w[0], a[step][2] = from_x.w[1], a[step][3] = from_y.w[1];
     }
 }
@@ -54,20 +73,21 @@ DEVICE void widen_values(u32 (&a)[4], u32 early, u32 late) {
 }
 
 // A warp's quarter of its block's queries: two slices, and a quarter of the tail. A lane has the dimensions that
-// load_keys() gives it, since any order serves a dot product.
+// load_keys() or load_group() gives it, since any order serves a dot product.
 struct Queries {
     int quarter;
     u32 slices[HEAD_TILES][2][8], tails[HEAD_TILES][2];
 
     DEVICE bool is_fp8(int half) const {
-        return LAYOUT == Layout::v32 || (LAYOUT == Layout::v4 && (!half || quarter < 3));
+        return FP8_SLICES == 8 || (LAYOUT == Layout::v4 && (!half || quarter < 3));
     }
 
     DEVICE void load_tile(int tile, const u8* head) {
         const auto* chunks = reinterpret_cast<const Words<4>*>(head);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
-            const int half = i / 2, chunk = is_fp8(half) ? 2 * in_quad() + i % 2 : in_quad() + 4 * (i % 2);
+            const int half = i / 2;
+            const int chunk = is_fp8(half) && !SCALES_BY_32 ? 2 * in_quad() + i % 2 : in_quad() + 4 * (i % 2);
             const Words<4> words = load(chunks + 8 * (2 * quarter + half) + chunk);
 #pragma unroll
             for (int w = 0; w < 4; ++w) slices[tile][half][i % 2 * 4 + w] = words.w[w];

@@ -62,9 +62,34 @@ struct Core {
             }
     }
 
+    // A group's dot products are summed apart, so that its scale can multiply them.
+    DEVICE void add_scaled_group(float (&dots)[HEAD_TILES][4], const u8* key, int group) const {
+        u32 a[2][4];
+        load_group(a, key, 4 * queries.quarter + group);
+        const float scales[2] = {scale_of_group(key, queries.quarter, group),
+                                 scale_of_group(key + ROW_BYTES, queries.quarter, group)};
+#pragma unroll
+        for (int j = 0; j < HEAD_TILES; ++j) {
+            const u32* four = queries.slices[j][group / 2] + group % 2 * 4;
+            float own[4] = {};
+#pragma unroll
+            for (int step = 0; step < 2; ++step) {
+                const u32 b[2] = {four[2 * step], four[2 * step + 1]};
+                mma_f16(own, a[step], b);
+            }
+#pragma unroll
+            for (int e = 0; e < 4; ++e) dots[j][e] += own[e] * scales[e / 2];
+        }
+    }
+
     // This quarter's part of the dot products of the 16 keys from `keys` on.
     DEVICE void dot(float (&dots)[HEAD_TILES][4], const u8* keys) const {
         const u8* key = keys + 2 * key_pair() * ROW_BYTES;
+        if constexpr (SCALES_BY_32) {
+#pragma unroll
+            for (int group = 0; group < 4; ++group) add_scaled_group(dots, key, group);
+            return;
+        }
         const int slice = 2 * queries.quarter;
         add_dots<LAYOUT != Layout::bf16>(dots, key, 0);
         if constexpr (LAYOUT != Layout::v4) add_dots<LAYOUT != Layout::bf16>(dots, key, 1);
@@ -117,28 +142,35 @@ struct Core {
         }
     }
 
+    // The weights of 16 keys as the MMA takes them, each times scale(its key).
+    template <class Scale>
+    static DEVICE void weigh(u32 (&b)[HEAD_TILES][2], const u8* keys, const Words<4> (&weights)[HEADS][4],
+                             Scale scale) {
+        float scales[4];
+#pragma unroll
+        for (int e = 0; e < 4; ++e) scales[e] = scale(keys + (2 * in_quad() + e % 2 + e / 2 * 8) * ROW_BYTES);
+#pragma unroll
+        for (int j = 0; j < HEAD_TILES; ++j) {
+            const Words<4> four = weights[8 * j + quad()][in_quad()];
+            const auto scaled = [&](int e) { return as_float(four.w[e]) * scales[e]; };
+            b[j][0] = cvt_bf16x2(scaled(0), scaled(1)), b[j][1] = cvt_bf16x2(scaled(2), scaled(3));
+        }
+    }
+
     // Adds the values of 16 keys. The first FP8_HALVES of this warp's two slices are FP8.
     template <int FP8_HALVES> DEVICE void add_sixteen(const u8* keys, const Words<4> (&weights)[HEADS][4]) {
         u32 b[HEAD_TILES][2];
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
             const int slice = 2 * queries.quarter + half;
-            if (half == 0 || LAYOUT == Layout::v4) {
-                float scales[4] = {1, 1, 1, 1};
-#pragma unroll
-                for (int e = 0; e < 4 && half < FP8_HALVES; ++e)
-                    scales[e] = scale_of(keys + (2 * in_quad() + e % 2 + e / 2 * 8) * ROW_BYTES, slice);
-#pragma unroll
-                for (int j = 0; j < HEAD_TILES; ++j) {
-                    const Words<4> four = weights[8 * j + quad()][in_quad()];
-                    const auto scaled = [&](int e) { return as_float(four.w[e]) * scales[e]; };
-                    b[j][0] = cvt_bf16x2(scaled(0), scaled(1)), b[j][1] = cvt_bf16x2(scaled(2), scaled(3));
-                }
-            }
+            if (!SCALES_BY_32 && (half == 0 || LAYOUT == Layout::v4))
+                weigh(b, keys, weights, [&](const u8* key) { return half < FP8_HALVES ? scale_of(key, slice) : 1; });
             const u8* row = slice_of(keys + lane() % 16 * ROW_BYTES, slice) + lane() / 16 * 16;
             u32 r[4], a[4];
 #pragma unroll
             for (int i = 0; i < 4; ++i) {
+                if (const int group = 2 * half + i / 2; SCALES_BY_32 && i % 2 == 0)
+                    weigh(b, keys, weights, [&](const u8* key) { return scale_of_group(key, queries.quarter, group); });
                 if (half < FP8_HALVES) {
                     if (i % 2 == 0) ldmatrix_x4_trans(r, row + 16 * i);
                     widen_values(a, r[i % 2 * 2], r[i % 2 * 2 + 1]);

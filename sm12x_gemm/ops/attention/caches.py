@@ -7,7 +7,7 @@ import torch
 
 from ...base.encoding import FP8
 from ...core.arguments import Arguments, byte_strides
-from .problem import FP8_LAYOUTS, MAX_SLOTS, MAX_WIDTH, Layout
+from .problem import KEY_FORMATS, MAX_SLOTS, MAX_WIDTH, Layout
 
 _FP8_TYPES = (torch.uint8, torch.int8, FP8)
 
@@ -35,31 +35,40 @@ NO_CACHE: dict[str, Any] = {
 }
 
 
-def _layout(arguments: Arguments, name: str, dim: int) -> Layout:
+def _layout(arguments: Arguments, name: str, dim: int, kv_format: str | None) -> Layout:
     keys = arguments.tensors[name]
     if keys.dtype == torch.bfloat16:
         arguments.shape(name, (*keys.shape[:-2], 1, dim), f"(one key head, and q's {dim} dimensions)")
         return "bf16"
-    if keys.shape[-1] not in FP8_LAYOUTS:
+    size = keys.shape[-1]
+    fitting = [each for each, known in KEY_FORMATS.items() if known.bytes == size]
+    if not fitting:
         raise NotImplementedError(
-            f"{arguments.call}: {name} has {keys.shape[-1]} bytes a key, a layout that is not supported. It must have "
-            "656 (DeepSeek V3.2, GLM-5) or 584 (DeepSeek V4), or be bfloat16."
+            f"{arguments.call}: {name} has {size} bytes a key, a layout that is not supported. It must have 656 "
+            "(DeepSeek V3.2, GLM-5), 584 (DeepSeek V4) or 528 (GLM-5.3-Flash, DeepSeek V4.1), or be bfloat16."
         )
-    layout, key_dim = FP8_LAYOUTS[keys.shape[-1]]
-    arguments.shape(name, (*keys.shape[:2], 1, keys.shape[-1]), "(one key head)")
+    choices = " or ".join(f'"{each}"' for each in fitting)
+    if kv_format is None and len(fitting) > 1:
+        raise NotImplementedError(
+            f"{arguments.call}: {name} has {size} bytes a key, as two layouts have, so kv_format must be {choices}."
+        )
+    if kv_format not in (None, *fitting):
+        raise arguments.error(f"kv_format is {kv_format!r}, but must be {choices} for the {size}-byte keys of {name}.")
+    layout, key_dim, _ = KEY_FORMATS[kv_format or fitting[0]]
+    arguments.shape(name, (*keys.shape[:2], 1, size), "(one key head)")
     if dim != key_dim:
-        raise arguments.error(
-            f"q has {dim} dimensions, but must have {key_dim} for the {keys.shape[-1]}-byte keys of {name}."
-        )
+        raise arguments.error(f"q has {dim} dimensions, but must have {key_dim} for the {size}-byte keys of {name}.")
     return layout
 
 
-def checked_cache(arguments: Arguments, names: Names, paged: bool, requests: int, queries: int, dim: int) -> Cache:
+def checked_cache(
+    arguments: Arguments, names: Names, paged: bool, requests: int, queries: int, dim: int, kv_format: str | None = None
+) -> Cache:
     """A cache that is not `paged` is bfloat16 [slots, 1, dim]."""
     keys = arguments.tensor(
         names.keys, (*_FP8_TYPES, torch.bfloat16) if paged else (torch.bfloat16,), 4 if paged else 3
     )
-    layout = _layout(arguments, names.keys, dim)
+    layout = _layout(arguments, names.keys, dim, kv_format)
     arguments.rows_contiguous(names.keys)
     page_rows, (page_stride, row_stride, *_) = keys.shape[1], byte_strides(keys)
     arguments.limit(f"the number of slots in {names.keys}", len(keys) * page_rows, MAX_SLOTS)

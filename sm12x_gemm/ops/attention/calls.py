@@ -10,7 +10,7 @@ from ...base.encoding import require
 from ...base.scalars import at_most, finite
 from ...core.arguments import refuse_unsupported
 from . import launch
-from .problem import DIMS, MAX_HEADS, MAX_ROWS, VALUE_DIM
+from .problem import DIMS, KEY_FORMATS, MAX_HEADS, MAX_ROWS, VALUE_DIM
 
 
 @dataclass
@@ -38,6 +38,11 @@ def _output(call: str, q: Tensor, dims: int, value_name: str, value_dim: int, ou
         raise ValueError(f"{call}: q has shape {tuple(q.shape)}, but must have 1 to {MAX_HEADS} heads.")
     at_most(call, "the number of rows in q", q.shape[0] * (q.shape[1] if dims == 4 else 1), MAX_ROWS)
     return q.new_empty((*q.shape[:-1], VALUE_DIM)) if out is None else out
+
+
+def _check_format(call: str, kv_format: str | None) -> None:
+    if kv_format is not None and not (isinstance(kv_format, str) and kv_format in KEY_FORMATS):
+        raise NotImplementedError(f"{call}: kv_format is {kv_format!r}, but must be None or one of {[*KEY_FORMATS]}.")
 
 
 def flash_mla_with_kvcache(
@@ -72,7 +77,7 @@ def flash_mla_with_kvcache(
 
     Args:
         q: bfloat16 [B, S, H, D], with 1 to 128 heads. D is 576 or 512.
-        k_cache: [pages, P, 1, 656] bytes for D = 576, [pages, P, 1, 584] bytes for D = 512, or bfloat16
+        k_cache: [pages, P, 1, 656] bytes for D = 576, [pages, P, 1, 584 or 528] bytes for D = 512, or bfloat16
             [pages, P, 1, D]. Bytes are uint8, int8 or float8_e4m3fn. Any page size P and page stride will do.
         block_table, cache_seqlens, tile_scheduler_metadata, num_splits, use_legacy: Ignored.
         head_dim_v: 512.
@@ -86,8 +91,9 @@ def flash_mla_with_kvcache(
         topk_length, extra_topk_length: int32 [B]. Only this many indices count in each of a request's S rows.
         out: bfloat16 [B, S, H, 512] to write into.
         enable_batch_invariant: A row's bits then depend on no other row. This is slow with few rows.
-        descale_q, descale_k, kv_format, heads_per_group: SGLang's keywords, taken at their defaults. kv_format may
-            also be "V32" for the 656-byte layout.
+        kv_format: The layout of a cache of bytes. 528 bytes need it: "V32_NO_ROPE" has four float32 scales
+            (GLM-5.3-Flash), and "V41" has 16 in UE8M0 (DeepSeek V4.1). 656 bytes are "V32", and 584 are "V4".
+        descale_q, descale_k, heads_per_group: SGLang's keywords, taken at their defaults.
 
     Returns:
         `out`, and float32 `lse` [B, H, S]: the natural logarithm of the sum of exp(score), without the sink. A row with
@@ -95,7 +101,7 @@ def flash_mla_with_kvcache(
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape, alignment or device, or `out` overlaps one.
-        NotImplementedError: There are no indices, or the cache has another layout.
+        NotImplementedError: There are no indices, or the cache's layout is another or is not named.
     """
     call = "flash_mla_with_kvcache"
     if indices is None:
@@ -104,10 +110,7 @@ def flash_mla_with_kvcache(
         call, causal=bool(causal), descale_q=descale_q, descale_k=descale_k, heads_per_group=heads_per_group or None
     )
     out = _output(call, q, 4, "head_dim_v", head_dim_v, out)
-    if kv_format is not None and (kv_format != "V32" or q.shape[-1] != 576):
-        raise NotImplementedError(
-            f'{call}: kv_format is {kv_format!r}, but must be None, or "V32" with 576 dimensions.'
-        )
+    _check_format(call, kv_format)
     if isinstance(k_cache, Tensor) and bool(is_fp8_kvcache) != (k_cache.element_size() == 1):
         raise ValueError(
             f"{call}: is_fp8_kvcache is {is_fp8_kvcache!r} and k_cache is {k_cache.dtype}, but it must be True for a "
@@ -117,7 +120,7 @@ def flash_mla_with_kvcache(
     scale = default_scale if softmax_scale is None else finite(call, "softmax_scale", softmax_scale)
     lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
     inputs = [q, k_cache, indices, topk_length, extra_k_cache, extra_indices_in_kvcache, extra_topk_length, attn_sink]
-    launch.paged(call, inputs, [out, lse], (scale, bool(enable_batch_invariant)))
+    launch.paged(call, inputs, [out, lse], (scale, bool(enable_batch_invariant), kv_format))
     return out, lse.transpose(1, 2)
 
 

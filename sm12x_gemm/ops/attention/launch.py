@@ -95,14 +95,14 @@ def _launches(
 
 
 @operation("paged_attention", inputs=("q", *_FIRST, *_SECOND, "attn_sink"), outputs=("out", "lse"))
-def paged(arguments: Arguments, scale: float, invariant: bool) -> list[Launch]:
+def paged(arguments: Arguments, scale: float, invariant: bool, kv_format: str | None) -> list[Launch]:
     requests, queries, _, dim = arguments.tensors["q"].shape
-    caches = [checked_cache(arguments, _FIRST, True, requests, queries, dim)]
+    caches = [checked_cache(arguments, _FIRST, True, requests, queries, dim, kv_format)]
     if given := [name for name in _SECOND if arguments.tensors[name] is not None]:
         for name in _SECOND[:2]:
             if name not in given:
                 raise arguments.error(f"{name} is None, but must be given with {given[0]}.")
-        caches.append(checked_cache(arguments, _SECOND, True, requests, queries, dim))
+        caches.append(checked_cache(arguments, _SECOND, True, requests, queries, dim, kv_format))
         if caches[1].layout != caches[0].layout:
             raise arguments.error(
                 f"extra_k_cache has the {caches[1].layout} layout, but must have k_cache's, {caches[0].layout}."

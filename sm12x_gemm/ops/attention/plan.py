@@ -8,7 +8,7 @@ from ...base.integers import ceil_div
 from ...core import planner
 from ...core.parameters import F32, I32, I64, POINTER, U32, Struct
 from ...core.plan import Plan
-from .problem import VALUE_DIM, AttentionProblem, Layout
+from .problem import VALUE_DIM, AttentionProblem, Layout, stored_bytes
 
 TILE_KEYS = 32
 MAX_SPLITS = 64
@@ -60,7 +60,7 @@ class AttentionPlan(Plan):
     @property
     def key_bytes(self) -> int:
         """Those that lie together. V4 keeps a key's scales at the end of its page."""
-        return {"v32": 656, "v4": 576, "bf16": 2 * self.dim}[self.layout]
+        return stored_bytes(self.layout, self.dim) - 8 * (self.layout == "v4")
 
     @property
     def threads(self) -> int:

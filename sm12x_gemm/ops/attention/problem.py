@@ -1,7 +1,7 @@
 """The sparse attention problem, its key layouts and its limits."""
 
 from dataclasses import dataclass, replace
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from ...core.problem import Problem
 
@@ -9,11 +9,34 @@ VALUE_DIM = 512
 MAX_ROWS, MAX_HEADS, MAX_WIDTH = 1 << 20, 128, 1 << 22
 MAX_SLOTS = 1 << 31  # an int32 index reaches no further
 
-# v32: the FP8 cache of DeepSeek V3.2 and GLM-5. v4: that of DeepSeek V4.
-Layout = Literal["v32", "v4", "bf16"]
-# By the last dimension of an FP8 cache: its layout, and the dimensions of a key.
-FP8_LAYOUTS: dict[int, tuple[Layout, int]] = {656: ("v32", 576), 584: ("v4", 512)}
+# v32: the FP8 cache of DeepSeek V3.2 and GLM-5, whose keys may lack the rotary part. v4, v41: DeepSeek V4's and V4.1's.
+Layout = Literal["v32", "v4", "v41", "bf16"]
 DIMS = (512, 576)
+
+
+class KeyFormat(NamedTuple):
+    layout: Layout
+    dim: int
+    bytes: int  # the last dimension of the cache
+
+
+# The FP8 caches, by the values of `kv_format`.
+KEY_FORMATS = {
+    "V32": KeyFormat("v32", 576, 656),
+    "V32_NO_ROPE": KeyFormat("v32", 512, 528),
+    "V4": KeyFormat("v4", 512, 584),
+    "V41": KeyFormat("v41", 512, 528),
+}
+
+
+def format_name(layout: Layout, dim: int) -> str | None:
+    """None if these are not the keys of an FP8 cache."""
+    return next((name for name, each in KEY_FORMATS.items() if each[:2] == (layout, dim)), None)
+
+
+def stored_bytes(layout: Layout, dim: int) -> int:
+    """Of a key with its scales."""
+    return KEY_FORMATS[name].bytes if (name := format_name(layout, dim)) else 2 * dim
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +55,10 @@ class AttentionProblem(Problem):
         return f"sparse attention, {self.heads} heads on {self.layout} keys of {self.dim}"
 
     def requirements(self) -> dict[str, bool]:
-        fits_layout = self.dim in DIMS if self.layout == "bf16" else (self.layout, self.dim) in FP8_LAYOUTS.values()
+        fits_layout = self.dim in DIMS if self.layout == "bf16" else bool(format_name(self.layout, self.dim))
         return {
             f"there must be 1 to {MAX_HEADS} heads": 1 <= self.heads <= MAX_HEADS,
-            "keys must have 576 dimensions in the v32 layout, 512 in v4, and either in bf16": fits_layout,
+            "keys must have 512 dimensions, or 576 in the v32 and bf16 layouts": fits_layout,
             "keys must be aligned to 8 or 16 bytes": self.alignment in (8, 16),
         }
 

@@ -20,8 +20,9 @@ from sm12x_gemm.testing.attention_cases import Keys, empty_cache
 
 pytest_plugins = "call_fixtures"
 
-KINDS = [("v32", 576), ("v4", 512), ("bf16", 576), ("bf16", 512)]
-fp8_layouts = pytest.mark.parametrize("layout", ["v32", "v4"])
+KINDS = [("v32", 576), ("v4", 512), ("v32", 512), ("v41", 512), ("bf16", 576), ("bf16", 512)]
+fp8_layouts = pytest.mark.parametrize("layout", ["v32", "v4", on_gpu("v41")])
+all_fp8_layouts = pytest.mark.parametrize("layout", ["v32", "v4", "v41"])
 few_or_many = pytest.mark.parametrize("heads", [13, on_gpu(32), on_gpu(70)])
 split_or_not = pytest.mark.parametrize("invariant", [False, True], ids=["split", "whole"])
 
@@ -39,7 +40,7 @@ def relative_error(case):
 
 
 @split_or_not
-@pytest.mark.parametrize(("layout", "dim"), [*KINDS[:3], on_gpu(*KINDS[3])])
+@pytest.mark.parametrize(("layout", "dim"), [*KINDS[:-1], on_gpu(*KINDS[-1])])
 @few_or_many
 def test_two_caches_with_lengths_and_a_sink(device, heads, layout, dim, invariant):
     lengths = {"lengths": [0, 70, 33, 0], "extra_lengths": [0, 100, 0, 1]}
@@ -105,6 +106,7 @@ def test_every_plan(device, layout, dim, rows):
         (8192, 16, 2048, "v32"),
         (4096, 32, 640, "v4"),
         (40, 64, 8192, "v4"),
+        (300, 32, 640, "v41"),
     ],
 )
 def test_model_sizes(device, rows, heads, width, layout):
@@ -121,12 +123,14 @@ def test_model_sizes(device, rows, heads, width, layout):
 def test_scores_that_keep_rising_and_a_sharp_softmax(device, heads, layout, invariant):
     case = testing.attention(1, heads, 200, device, layout, holes=False)
     keys = case.keys[0]
-    scores = reference.attention.read_keys(keys.cache, keys.indices[0, 0].long()) @ case.q[0, 0, 0].double()
+    scores = (
+        reference.attention.read_keys(keys.cache, keys.indices[0, 0].long(), case.kv_format) @ case.q[0, 0, 0].double()
+    )
     keys.indices = keys.indices[..., scores.argsort()]
     assert relative_error(checked(case, scale=1.0, invariant=invariant)) < 5e-3
 
 
-@fp8_layouts
+@all_fp8_layouts
 @pytest.mark.parametrize("exponent", [-100, -20, 20, 80])
 @few_or_many
 def test_keys_and_queries_far_from_one(device, heads, layout, exponent):
@@ -137,7 +141,8 @@ def test_keys_and_queries_far_from_one(device, heads, layout, exponent):
         scales.view(torch.float32).mul_(2.0**exponent)
     else:
         scales += exponent % 256
-    rest.view(torch.bfloat16).mul_(2.0**exponent)
+    if rest.numel():
+        rest.view(torch.bfloat16).mul_(2.0**exponent)
     assert relative_error(checked(case, q=case.q * 2.0**-exponent)) < 5e-3
 
 
@@ -149,7 +154,7 @@ def test_scales_of_zero_or_either_sign(device, heads):
     checked(case)
 
 
-@fp8_layouts
+@all_fp8_layouts
 @few_or_many
 def test_every_finite_fp8_value_comes_back_exactly(device, heads, layout):
     case = testing.attention(1, heads, 1, device, layout, holes=False)
@@ -296,7 +301,7 @@ def means(device, held, indices, layout="v32", dim=576, heads=16, scale=1.0, sin
     return [row.unique().tolist() for row in AttentionCase(q, [Keys(cache, lists)], sinks, 0.1, output).run()[0]]
 
 
-@fp8_layouts
+@pytest.mark.parametrize("layout", ["v32", "v4"])
 def test_slot_zero_and_leading_holes_stay_out(device, layout):
     held, dim = {1: 1.0, 2: 3.0}, dict(KINDS[:2])[layout]
     assert means(device, held, [[1, 2]] * 65, layout, dim) == [[2]] * 65
@@ -309,6 +314,24 @@ def test_a_sink_with_eight_heads(device):
 
 def test_a_scale_that_is_no_power_of_two(device):
     assert means(device, {1: 1.0}, [[1]], scale=1.5) == [[1.5]]
+
+
+@pytest.mark.parametrize(
+    ("kv_format", "stored", "scales"),
+    [
+        ("V32_NO_ROPE", torch.tensor([1.5, -2, 0.25, 3]), [1.5, -2, 0.25, 3]),
+        ("V41", torch.arange(120, 136, dtype=torch.uint8), [2.0**power for power in range(-7, 9)]),
+    ],
+)
+def test_the_two_layouts_of_528_bytes(device, kv_format, stored, scales):
+    """The key is written byte by byte, with no help from the reference. Its values are 1, whose code is 0x38."""
+    case = testing.attention(1, 13, 1, device, "v41", slots=2, holes=False)
+    case.keys[0].cache[0, 1, 0] = torch.cat([torch.full((512,), 0x38, dtype=torch.uint8), stored.view(torch.uint8)])
+    key = torch.tensor(scales, device=device).repeat_interleave(512 // len(scales))
+    for library in (sm12x_gemm, reference):
+        out, lse = replace(case, kv_format=kv_format).run(library)
+        assert (out == key).all()
+        torch.testing.assert_close(lse.flatten(), case.q[0, 0].float() @ key * case.scale, rtol=1e-4, atol=1e-3)
 
 
 def test_bf16_keys_with_no_rotary_part(device):

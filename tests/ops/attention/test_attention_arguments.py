@@ -31,11 +31,10 @@ REFUSED = [
     ("causal", lambda x: True, NotImplementedError, "causal is True"),
     ("descale_k", lambda x: 1.0, NotImplementedError, "descale_k is 1.0"),
     ("heads_per_group", lambda x: 16, NotImplementedError, "heads_per_group is 16"),
-    ("kv_format", lambda x: "V32_NO_ROPE", NotImplementedError, "kv_format is 'V32_NO_ROPE'"),
-    *[
-        ("k_cache", lambda x, n=n: with_width(x, n), NotImplementedError, f"k_cache has {n} bytes")
-        for n in (528, 288, 352)
-    ],
+    ("kv_format", lambda x: "V41_FP4", NotImplementedError, "kv_format is 'V41_FP4'"),
+    ("kv_format", lambda x: "V32_NO_ROPE", ValueError, "kv_format is 'V32_NO_ROPE', but must be .V32. for the 656"),
+    ("k_cache", lambda x: with_width(x, 528), NotImplementedError, 'kv_format must be "V32_NO_ROPE" or "V41"'),
+    *[("k_cache", lambda x, n=n: with_width(x, n), NotImplementedError, f"k_cache has {n} bytes") for n in (288, 352)],
     ("k_cache", lambda x: with_width(x, 584), ValueError, "q has 576 dimensions, but must have 512"),
     ("k_cache", lambda x: x[:, :, 0], ValueError, "k_cache has shape.*4 dimensions"),
     ("k_cache", lambda x: x.expand(-1, -1, 2, -1), ValueError, "k_cache has shape.*one key head"),

@@ -16,7 +16,8 @@ def listing(name, heads, layout, dim):
 
 
 @pytest.mark.parametrize(
-    ("heads", "layout", "dim"), [(16, "v32", 576), (32, "v32", 576), (32, "v4", 512), (32, "bf16", 576)]
+    ("heads", "layout", "dim"),
+    [(16, "v32", 576), (32, "v32", 576), (32, "v4", 512), (32, "v41", 512), (32, "bf16", 576)],
 )
 def test_on_sm_120(heads, layout, dim):
     sass = listing("rtx-pro-6000", heads, layout, dim)

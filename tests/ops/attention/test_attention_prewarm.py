@@ -18,13 +18,16 @@ def layers(fields, tp=1):
 
 
 @pytest.mark.parametrize("gpu", ["gb10", "h100"])
-@pytest.mark.parametrize(("fields", "tp", "layout", "dim"), [(V32, 8, "v32", 576), (V4 | {"hc_mult": 4}, 2, "v4", 512)])
+@pytest.mark.parametrize(
+    ("fields", "tp", "layout", "dim"),
+    [(V32, 8, "v32", 576), (V32 | {"qk_rope_head_dim": 0}, 8, "v32", 512), (V4 | {"hc_mult": 4}, 2, "v4", 512)],
+)
 def test_they_are_all_that_the_models_calls_launch(simulated, setenv, monkeypatch, gpu, fields, tp, layout, dim):
     launched, heads = set(), fields["num_attention_heads"] // tp
     monkeypatch.setattr(runtime.Runtime, "launcher", lambda self, plan, grid: lambda *_: launched.add(plan))
     setenv(EMULATE=gpu)
     for rows in (1, 20, 150):
-        testing.attention(rows, heads, 640, simulated, layout, slots=64).run()
+        testing.attention(rows, heads, 640, simulated, layout, dim=dim, slots=64).run()
         testing.unpaged_attention(rows, heads, 640, simulated, dim=dim, slots=64).run()
         testing.topk([0] * rows, 512, simulated, width=60_000).run()
         for step in CALLS if "hc_mult" in fields else ():
@@ -36,7 +39,7 @@ def test_they_are_all_that_the_models_calls_launch(simulated, setenv, monkeypatc
 
 def test_models_without_these_layers():
     assert layers({name: value for name, value in V32.items() if name != "index_topk"}) == []
-    assert [layer.name for layer in layers(V32 | {"qk_rope_head_dim": 0, "hc_mult": 2})] == ["indexer top-k"]
+    assert [layer.name for layer in layers(V32 | {"qk_rope_head_dim": 32, "hc_mult": 2})] == ["indexer top-k"]
 
 
 def test_ranks_must_divide_the_heads():
