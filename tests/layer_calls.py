@@ -8,7 +8,7 @@ from sm12x_gemm import testing
 from sm12x_gemm.base.encoding import FP8
 from sm12x_gemm.base.formats import ScaleFormat
 from sm12x_gemm.testing import WEIGHT_FORMATS
-from sm12x_gemm.weights.schemes import Scheme
+from sm12x_gemm.weights.schemes import SCHEMES, Scheme
 
 # Up to 16 tokens and beyond them, the calls take different kernels.
 FEW, MANY = 3, 21
@@ -32,6 +32,7 @@ FORMS = WEIGHT_FORMATS | {
     )
 }
 EXPERT_FORMS = FORMS | {"e4m3-f32.64x64": Scheme("e4m3", ScaleFormat("f32", 64, 64))}
+INTEGER_FORMS = {name: scheme for name, scheme in SCHEMES.items() if scheme.format.is_integer}
 
 
 def every_form(forms, *on_cpu):
@@ -61,6 +62,12 @@ def fp4_ones(shape, device):
 def nvfp4_ones(shape, device):
     scales = full((*shape[:-1], shape[-1] // 16), 1, FP8, device)
     return fp4_ones(shape, device), scales, torch.ones(shape[:-2], device=device)
+
+
+def swizzled(scales):
+    """NVFP4's scales as CUTLASS's kernels read them."""
+    padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, -scales.shape[1] % 4, 0, -len(scales) % 128))
+    return padded.view(len(padded) // 128, 4, 32, -1, 4).permute(0, 3, 2, 1, 4).contiguous().view(FP8)
 
 
 def experts(tokens, device, name="fp8", **options):

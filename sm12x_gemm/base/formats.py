@@ -5,10 +5,10 @@ from typing import Literal
 
 import torch
 
-ValueType = Literal["e4m3", "e2m1", "bf16"]
+ValueType = Literal["e4m3", "e2m1", "bf16", "f16", "int4", "int8"]
 FloatType = Literal["bf16", "f16", "f32"]
 # packed: four UE8M0 bytes along K in an int32. e4m3: NVFP4's.
-ScaleType = Literal["f32", "bf16", "packed", "e8m0", "e4m3"]
+ScaleType = Literal["f32", "bf16", "f16", "packed", "e8m0", "e4m3"]
 
 FEW_TOKENS = 16  # up to here, weights stream from memory straight to registers
 # Whether a layer quantises its tokens. "prefill" spares those that are few, and None leaves it to the weight's format.
@@ -43,7 +43,7 @@ class ScaleFormat:
     @property
     def bytes(self) -> int:
         """Of one scale."""
-        return {"f32": 4, "bf16": 2}.get(self.type, 1)
+        return {"f32": 4, "bf16": 2, "f16": 2}.get(self.type, 1)
 
     def __str__(self) -> str:
         return f"{self.type}.{self.rows}x{self.depth}"

@@ -23,12 +23,13 @@ class Experts(KeepsItsFormat):
     """A layer's routed experts, stacked as `moe` takes them. They are all zeros until a checkpoint is loaded.
 
     Args:
-        num_experts, hidden_size, intermediate_size: E, H and W. The last two are multiples of 32.
+        num_experts, hidden_size, intermediate_size: E, H and W. The last two are multiples of 32, of 16 in NVFP4, and
+            of the group of an integer format.
         bias: Whether the projections have biases.
         format: As in `Linear`.
         activation, swiglu_limit, output_scale, quantize_input: As in `moe`.
         device: Where the tensors lie.
-        dtype: That of the biases.
+        dtype: That of the biases, and of the scales of a group of integers.
 
     The state dict has `N.gate_proj.`, `N.up_proj.` and `N.down_proj.` for each expert N, followed by the names that
     `Linear` has. Its tensors are views of the stacked buffers, such as `w13_weight` and `w2_weight_scale`.
@@ -54,8 +55,9 @@ class Experts(KeepsItsFormat):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
-        sizes = {"hidden_size": (hidden_size, 32), "intermediate_size": (intermediate_size, 32)}
-        self._scheme = scheme = scheme_named("Experts", format)
+        self._scheme = scheme = scheme_named("Experts", format).for_tokens(dtype)
+        multiple = max(scheme.format.expert_multiple, scheme.k_multiple)
+        sizes = {"hidden_size": (hidden_size, multiple), "intermediate_size": (intermediate_size, multiple)}
         check_sizes("Experts", {"num_experts": (num_experts, 1)} | sizes)
         # The gate's and the up rows' blocks cannot keep scales of their own where those rows alternate.
         accepted = [each for each in ACTIVATIONS if each != "swigluoai" or scheme.block_rows == 1]

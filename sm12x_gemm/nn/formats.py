@@ -8,6 +8,8 @@ from torch import Tensor
 
 from ..base import encoding
 from ..base.encoding import FLOATS, FP4_STORAGE, FP8
+from ..base.integers import ceil_div
+from ..weights.layouts import unpacked_along_n
 from ..weights.schemes import SCHEMES, Scheme
 
 
@@ -34,9 +36,19 @@ def _spellings(shape: torch.Size, is_by_row: bool) -> list[tuple[int, ...]]:
     return [shape, (shape[0], 1, shape[1], 1), *[shape[:1]] * (is_by_row and shape[1] == 1)]
 
 
+def _from_words(key: str, words: Tensor, part: Tensor) -> Tensor:
+    """compressed-tensors packs integers into int32: the values along K, and the zero points along N."""
+    if not key.endswith("zero_point"):
+        return words.contiguous().view(torch.uint8) if key.endswith("weight") else words
+    bits = next((bits for bits in (4, 8) if len(words) == ceil_div(len(part) * bits, 32)), None)
+    return unpacked_along_n(words, bits, len(part)) if bits else words
+
+
 def converted(key: str, given: Any, part: Tensor, is_by_row: bool = False) -> Tensor:
     """A checkpoint's tensor in the type and shape of `part`. A plain copy would take bytes for numbers."""
     accepted: tuple[torch.dtype, ...] = (part.dtype,)
+    if getattr(given, "dtype", None) == torch.int32 and part.dtype == torch.uint8 and given.dim() == 2:
+        given = _from_words(key, given, part)
     is_scale = "scale" in key.rpartition(".")[2]
     if is_scale and part.dtype != FP8:
         accepted = (*FLOATS, torch.uint8, torch.float8_e8m0fnu)

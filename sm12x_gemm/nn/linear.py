@@ -18,12 +18,15 @@ class Linear(KeepsItsFormat):
 
     Args:
         in_features, out_features, bias, device: As in torch.nn.Linear, but with no bias by default.
-        format: "fp8" (128 x 128 blocks), "fp8-32" (32 x 32), "fp8-rows", "fp8-tensor", "mxfp4", "nvfp4" or "bf16".
+        format: "fp8" (128 x 128 blocks), "fp8-32" (32 x 32), "fp8-rows", "fp8-tensor", "mxfp4", "nvfp4", "bf16",
+            "fp16", or "int4" or "int8" in groups of 128. Those two may go on with "-64", "-32" or "-rows" for other
+            groups, and then with "-zeros" for zero points.
         quantize_input, out_dtype: As in `linear`.
-        dtype: That of the bias.
+        dtype: That of the bias, and of the scales of a group of integers.
 
     The state dict has `weight`; `weight_scale_inv` for FP8 blocks, or `weight_scale` for the other quantised formats;
-    `weight_scale_2` for NVFP4; and any `bias`. The bias and a bf16 weight are parameters, and the rest buffers.
+    `weight_scale_2` for NVFP4; and any `weight_zero_point` and `bias`. The bias and a 16-bit weight are parameters, and
+    the rest buffers.
 
     Raises:
         ValueError: The format is unknown, or does not suit the sizes.
@@ -45,8 +48,8 @@ class Linear(KeepsItsFormat):
         dtype: torch.dtype = torch.bfloat16,
     ) -> None:
         super().__init__()
-        self._scheme = scheme_named("Linear", format)
-        multiple = self._scheme.format.k_multiple
+        self._scheme = scheme_named("Linear", format).for_tokens(dtype)
+        multiple = self._scheme.k_multiple
         check_sizes("Linear", {"in_features": (in_features, multiple), "out_features": (out_features, 1)})
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self.quantize_input, self.out_dtype = quantize_input, out_dtype
@@ -54,7 +57,7 @@ class Linear(KeepsItsFormat):
         self._names = tuple(parts)
         for name, part in parts.items():
             zeros = torch.zeros(part.shape, dtype=part.dtype, device=device)
-            setattr(self, name, torch.nn.Parameter(zeros) if format == "bf16" else torch.nn.Buffer(zeros))
+            setattr(self, name, torch.nn.Parameter(zeros) if len(parts) == 1 else torch.nn.Buffer(zeros))
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
         self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
 

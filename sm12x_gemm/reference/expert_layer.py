@@ -7,12 +7,22 @@ from ..base.encoding import FP8
 from ..base.formats import FEW_TOKENS, Quantising
 from ..weights.formats import format_of_tensors
 from ..weights.weight import Weight
-from .linear_layer import as_quantised, dequantise_weight, is_by_row, most_exact_rows_on, tensors_of
+from .linear_layer import (
+    as_quantised,
+    dequantise_weight,
+    integers_of,
+    is_by_row,
+    is_integer,
+    most_exact_rows_on,
+    tensors_of,
+)
 
 ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
 
 
 def _one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) -> Tensor:
+    if isinstance(weight, Weight) and is_integer(weight):
+        return integers_of(weight, expert)
     values, *scales = (part[expert] for part in tensors_of(weight))
     if scales and scales[0].dim() == 3:  # the gate's rows and the up rows each have blocks of their own
         return torch.cat([dequantise_weight(*part) for part in zip(values.chunk(2), scales[0], strict=True)])
@@ -44,7 +54,7 @@ def quantises_slots(
     if wish != "prefill":
         return bool(wish)
     halves = tensors_of(w13), tensors_of(w2)
-    most = [most_exact_rows_on(topk_ids.device, half) for half in halves]
+    most = [most_exact_rows_on(topk_ids.device, half) for half in (w13, w2)]
     if most[0] is None or most[1] is None or format_of_tensors(*halves[0][:2]) != format_of_tensors(*halves[1][:2]):
         return False
     ids = len(halves[0][0] if expert_map is None else expert_map)

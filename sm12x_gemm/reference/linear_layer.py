@@ -14,11 +14,43 @@ from ..weights.formats import format_of_tensors
 from ..weights.weight import Weight
 from .operands import dequantise
 
+AnyWeight = Weight | Tensor | tuple[Tensor, ...]
 
-def tensors_of(weight: Weight | Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+
+def tensors_of(weight: AnyWeight) -> tuple[Tensor, ...]:
     """The values, and then any scales and global scale."""
     parts = (weight.values, weight.scales, weight.global_scale) if isinstance(weight, Weight) else weight
     return (parts,) if isinstance(parts, Tensor) else tuple(part for part in parts if part is not None)
+
+
+def can_quantise(weight: AnyWeight) -> bool:
+    """Whether the weight's format has quantised tokens to go with it."""
+    parts = tensors_of(weight)
+    is_plain = len(parts) > 1 and parts[1].dim() < parts[0].dim() + 3 and parts[0].shape[-1] % 16 == 0
+    return is_plain and not is_integer(weight)
+
+
+def is_integer(weight: AnyWeight) -> bool:
+    return isinstance(weight, Weight) and weight.format in ("int4", "int8")
+
+
+def integers_of(weight: Weight, *expert: int) -> Tensor:
+    """The real values of an INT4 or INT8 matrix, or of one expert's."""
+    assert weight.scales is not None
+    values, scales = weight.values[expert], weight.scales[expert]
+    codes = torch.stack((values % 16, values // 16), 2).flatten(1) if weight.format == "int4" else values
+
+    def for_each_value(table: Tensor) -> Tensor:
+        table = table.reshape(-1, 1) if table.dim() < 2 else table
+        return table.double().repeat_interleave(codes.shape[1] // max(1, table.shape[1]), 1)
+
+    zeros = {"int4": 8, "int8": 128}[weight.format] if weight.zeros is None else for_each_value(weight.zeros[expert])
+    return (codes.double() - zeros) * for_each_value(scales)
+
+
+def _unswizzled(scales: Tensor, n: int, k: int) -> Tensor:
+    rows, columns = torch.arange(n, device=scales.device)[:, None], torch.arange(k // 16, device=scales.device)
+    return scales.view(torch.uint8)[rows // 128, columns // 4, rows % 32, rows // 32 % 4, columns % 4].view(FP8)
 
 
 def _covered(size: int, count: int, sides: tuple[int, ...], device: torch.device) -> Tensor:
@@ -29,16 +61,17 @@ def _covered(size: int, count: int, sides: tuple[int, ...], device: torch.device
     return torch.arange(size, device=device) // side
 
 
-def dequantise_weight(
-    values: Weight | Tensor, scales: Tensor | None = None, global_scale: Tensor | None = None
-) -> Tensor:
+def dequantise_weight(values: AnyWeight, scales: Tensor | None = None, global_scale: Tensor | None = None) -> Tensor:
     """The real values, in float64, of one matrix as `linear` takes it."""
-    if isinstance(values, Weight):
+    if isinstance(values, Weight) and is_integer(values):
+        return integers_of(values)
+    if not isinstance(values, Tensor):
         return dequantise_weight(*tensors_of(values))
     real = encoding.decode_values(values.view(encoding.FP4) if values.dtype in FP4_STORAGE else values)
     if scales is None or not real.numel():
         return real
     (n, k), table = real.shape, scales.reshape(-1, 1) if scales.dim() < 2 else scales
+    table = _unswizzled(table, n, k) if table.dim() == 5 else table
     rows = _covered(n, len(table), (1, 128, 64, 32), real.device)
     if table.dtype == torch.int32:
         columns = torch.arange(k, device=real.device) // (128 if ceil_div(k, 512) == table.shape[1] else 32)
@@ -63,19 +96,25 @@ def is_by_row(weight: tuple[Tensor, ...]) -> bool:
     return scales.dtype == torch.float32 and (len(shape) < 2 or shape in ((1, 1), (n, 1)))
 
 
-def most_exact_rows_on(device: torch.device, weight: tuple[Tensor, ...]) -> int | None:
+def most_exact_rows_on(device: torch.device, weight: AnyWeight) -> int | None:
     """The crossing of "prefill" on the card that holds the tensors. Any other device keeps tokens in 16 bits."""
-    if len(weight) == 1 or (device.type != "cuda" and device not in runtime.runtimes):
+    if not can_quantise(weight) or (device.type != "cuda" and device not in runtime.runtimes):
         return None
-    most = most_exact_rows(format_of_tensors(*weight[:2]), scale_depth(weight), runtime.runtime_for(device).gpu)
+    parts = tensors_of(weight)
+    most = most_exact_rows(format_of_tensors(*parts[:2]), scale_depth(parts), runtime.runtime_for(device).gpu)
     return 0 if most and environment().batch_invariant else most
 
 
-def quantises_at(x: Tensor, weight: tuple[Tensor, ...], quantize_input: Quantising) -> bool:
+def quantises_at(x: Tensor, weight: AnyWeight, quantize_input: Quantising) -> bool:
     """What `quantize_input` means for a call of `linear`."""
-    if len(weight) == 1 or isinstance(quantize_input, bool) or (quantize_input is None and weight[1].dtype == FP8):
-        return len(weight) > 1 and bool(quantize_input)
-    if why_linear_cannot_quantise(format_of_tensors(*weight[:2]), scale_depth(weight), x.shape[-1]):
+    parts = tensors_of(weight)
+    if (
+        not can_quantise(weight)
+        or isinstance(quantize_input, bool)
+        or (quantize_input is None and parts[1].dtype == FP8)
+    ):
+        return can_quantise(weight) and bool(quantize_input)
+    if why_linear_cannot_quantise(format_of_tensors(*parts[:2]), scale_depth(parts), x.shape[-1]):
         return False
     most = most_exact_rows_on(x.device, weight)
     return most is not None and x.shape[:-1].numel() > most
@@ -105,8 +144,9 @@ def linear_input(x: Tensor, weight_scales: Tensor | None, quantize_input: bool, 
     return as_quantised(rows, to_nvfp4, to_nvfp4 or by_row)
 
 
-def multiplied_tokens(x: Tensor, weight: tuple[Tensor, ...], quantises: bool) -> Tensor:
-    return linear_input(x, weight[1], True, is_by_row(weight)) if quantises else linear_input(x, None, False)
+def multiplied_tokens(x: Tensor, weight: AnyWeight, quantises: bool) -> Tensor:
+    parts = tensors_of(weight)
+    return linear_input(x, parts[1], True, is_by_row(parts)) if quantises else linear_input(x, None, False)
 
 
 def linear(
@@ -121,7 +161,9 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     """x @ weight.T + bias."""
-    parts = (*tensors_of(weight), *(each for each in (weight_scales, global_scale) if each is not None))
-    out = x.new_empty((*x.shape[:-1], len(parts[0])), dtype=out_dtype) if out is None else out
-    product = multiplied_tokens(x, parts, quantises_at(x, parts, quantize_input)) @ dequantise_weight(*parts).T
+    others = [each for each in (weight_scales, global_scale) if each is not None]
+    whole: AnyWeight = weight if isinstance(weight, Weight) else (weight, *others)
+    real = dequantise_weight(whole)
+    out = x.new_empty((*x.shape[:-1], len(real)), dtype=out_dtype) if out is None else out
+    product = multiplied_tokens(x, whole, quantises_at(x, whole, quantize_input)) @ real.T
     return out.copy_((product if bias is None else product + bias.to(out.dtype)).view(out.shape))

@@ -16,7 +16,7 @@ from ..weights.schemes import Scheme
 from .cases import Case, Device, Samples, Sizes
 from .checker import Core, Guarded, Mismatch, core_for
 from .inputs import Random
-from .weights import WEIGHT_FORMATS, draw_weight
+from .weights import INTEGER_FORMATS, WEIGHT_FORMATS, draw_weight
 
 # Values are rounded to 16 bits up to three times: after the activation, after the second product and at the end.
 # These are allowed, as shares of a token's root mean square: over all tokens, in one token, and in one element.
@@ -113,7 +113,7 @@ def moe(
     if bias:
         options["w13_bias"], options["w2_bias"] = (random.normal((experts, n), bias) for n in (parts * width, hidden))
     x, ids = random.normal((tokens, hidden), dtype), draw_ids(random, tokens, top_k, experts, crowded)
-    first, second = (w13[0], w2[0]) if form.type == "bf16" else (w13, w2)
+    first, second = (w13[0], w2[0]) if form.format.bits == 16 else (w13, w2)
     output = Guarded((tokens, hidden), dtype, device)
     return MoeCase(x, first, second, ids, random.normal((tokens, top_k)).softmax(1), output, options)
 
@@ -127,6 +127,8 @@ def samples(sizes: Sizes) -> Samples:
     }
     # Only with many columns and shared experts does a block serve all tokens.
     made["moe, many columns"] = partial(moe, 9, 8, 8, 1024, 32)
+    made["moe, int4"] = partial(moe, sizes.few_rows, 5, 2, hidden, width, form=INTEGER_FORMATS["int4-32-zeros"])
+    made["moe, ragged nvfp4"] = partial(moe, sizes.many_rows, 5, 2, hidden, 48, form=WEIGHT_FORMATS["nvfp4"])
     for name in ("fp8", "mxfp4", "nvfp4"):
         shape, form = (sizes.many_rows, 5, 2, hidden, width), WEIGHT_FORMATS[name]
         made[f"moe, quantised tokens, {name}"] = partial(moe, *shape, form=form, quantize_input=True)

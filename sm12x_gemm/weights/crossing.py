@@ -21,7 +21,7 @@ def most_exact_rows(format: Format, scale_depth: int, gpu: Gpu) -> int | None:
     `scale_depth` is the number of elements along K that share a scale, or 128 if whole rows do.
     """
     # Hopper has an instruction for FP8 alone, whose sums can be scaled only every 128 elements.
-    if not (gpu.is_sm12x and format.token_type) and not (gpu.is_hopper and format.bits == 8 and scale_depth == 128):
+    if not format.token_type or not (gpu.is_sm12x or (gpu.is_hopper and format.bits == 8 and scale_depth == 128)):
         return None
     gpu, share = gpu.uncalibrated, HOPPER_SHARE if gpu.is_hopper else SM12X_SHARE
     rows = share * gpu.bf16_tflops * 1e3 * format.bits / 8 / (2 * gpu.read_gb_s)
@@ -33,10 +33,12 @@ def quantize_input_for(declares_tokens: bool) -> Literal[False, "prefill"]:
     return "prefill" if declares_tokens else False
 
 
-def why_linear_cannot_quantise(format: Format, scale_depth: int, k: int) -> str | None:
+def why_linear_cannot_quantise(format: Format, scale_depth: int, k: int, swizzled: bool = False) -> str | None:
     """`linear` sends quantised tokens through the GEMM's kernels, which take fewer weights than its own."""
     if not format.token_type:
         return f"{format.name} weights take only 16-bit tokens"
+    if swizzled:
+        return "swizzled scales take only 16-bit tokens"
     if scale_depth == 64:
         return "blocks of 64 x 64 take only 16-bit tokens"
     return (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..base.encoding import FP4_STORAGE, FP8
+from ..base.encoding import FLOATS, FP4_STORAGE, FP8
 from ..base.formats import SCALE_TYPES, ScaleFormat, ValueType
 from ..base.integers import ceil_div
 
@@ -25,6 +25,16 @@ class Format:
     blocks: tuple[Block, ...] = ()  # what a scale may cover. A shape that fits several is read as the first
     has_global_scale: bool = False  # a format without one may have a single scale for a row or for the weight
     token_type: ValueType | None = None  # what `quantize_input` makes of the tokens
+    zero: int | None = None  # the code that stands for 0, in a format that may have zero points instead
+
+    @property
+    def is_integer(self) -> bool:
+        return self.zero is not None
+
+    @property
+    def expert_multiple(self) -> int:
+        """What an expert's hidden size and width must be multiples of."""
+        return 16 if self.has_global_scale else 32
 
     @property
     def template(self) -> str:
@@ -48,10 +58,12 @@ class Format:
         if scales.dtype == torch.uint8:
             scales = scales.view(torch.float8_e8m0fnu)
         for rows, depth in self.blocks:
-            if shape == (ceil_div(n, rows), ceil_div(k, depth * each)) and (each == 1 or rows == 1):
+            # Integers come in groups of any size, so a last group that is short would be a guess.
+            is_possible = (each == 1 or rows == 1) and not (self.is_integer and k % depth)
+            if is_possible and shape == (ceil_div(n, rows), ceil_div(k, depth * each)):
                 return scales, (rows, depth)
         if each == 1 and not self.has_global_scale and (shape.numel() == 1 or shape in ((n,), (n, 1))):
-            rows = 128 if shape.numel() == 1 else 1
+            rows = 128 if shape.numel() == 1 and not self.is_integer else 1
             column = scales.reshape(*experts, shape.numel(), 1)
             return column.expand(*experts, ceil_div(n, rows), ceil_div(k, 128)), (rows, 128)
         return None
@@ -59,24 +71,35 @@ class Format:
 
 _ANY_SCALE = (*SCALE_TYPES, torch.uint8)
 _ANY_BLOCK = ((128, 128), (1, 128), (32, 32), (1, 32), (64, 64))
+_GROUPS = ((1, 128), (1, 64), (1, 32))
 
 FORMATS = {
     each.name: each
     for each in (
         Format("fp8", "e4m3", 8, (FP8,), 16, _ANY_SCALE, _ANY_BLOCK, token_type="e4m3"),
         Format("mxfp4", "e2m1", 4, FP4_STORAGE, 32, _ANY_SCALE, _ANY_BLOCK, token_type="e4m3"),
-        Format("nvfp4", "e2m1", 4, FP4_STORAGE, 32, (FP8,), ((1, 16),), has_global_scale=True, token_type="e2m1"),
+        Format("nvfp4", "e2m1", 4, FP4_STORAGE, 16, (FP8,), ((1, 16),), has_global_scale=True, token_type="e2m1"),
         Format("bf16", "bf16", 16, (torch.bfloat16,), 8),
+        Format("fp16", "f16", 16, (torch.float16,), 8),
+        Format("int4", "int4", 4, (torch.uint8,), 32, FLOATS, _GROUPS, zero=8),
+        Format("int8", "int8", 8, (torch.uint8,), 16, FLOATS, _GROUPS, zero=128),
     )
 }
 VALUE_DTYPES = tuple(dict.fromkeys(dtype for each in FORMATS.values() for dtype in each.value_dtypes))
+
+
+def is_swizzled(format: Format, scales: object, values: Tensor) -> bool:
+    """Whether NVFP4's scales are in the order of CUTLASS's kernels: [N / 128, K / 64, 32, 4, 4], rounded up."""
+    n, k = format.size(values)
+    shape = (*values.shape[:-2], ceil_div(n, 128), ceil_div(k, 64), 32, 4, 4)
+    return format.has_global_scale and getattr(scales, "shape", None) == shape
 
 
 def format_of_tensors(values: Tensor, scales: object) -> Format:
     """The format of bare tensors, which name none. `values` has one of VALUE_DTYPES."""
     if values.dtype in FP4_STORAGE:
         return FORMATS["nvfp4" if getattr(scales, "dtype", None) == FP8 else "mxfp4"]
-    return FORMATS["fp8" if values.dtype == FP8 else "bf16"]
+    return FORMATS["fp8" if values.dtype == FP8 else "bf16" if values.dtype == torch.bfloat16 else "fp16"]
 
 
 def format_of_types(value_type: ValueType, scales: ScaleFormat | None) -> Format:

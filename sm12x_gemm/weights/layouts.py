@@ -71,7 +71,7 @@ class Layout:
             if zeros is not None and self.order == "awq":
                 zeros = _awq_columns(zeros).mT.contiguous()
             elif zeros is not None:
-                zeros = _unpacked_along_n(zeros, 4 if self.format == "int4" else 8, values.shape[-2])
+                zeros = unpacked_along_n(zeros, 4 if self.format == "int4" else 8, values.shape[-2])
         if global_scale is not None and self.global_scale_divides:
             global_scale = 1 / global_scale.float()
         return Weight(self.format, values, scales, zeros=zeros, global_scale=global_scale)
@@ -111,7 +111,7 @@ def _awq_values(words: Tensor) -> Tensor:
     return values
 
 
-def _unpacked_along_n(words: Tensor, bits: int, n: int) -> Tensor:
+def unpacked_along_n(words: Tensor, bits: int, n: int) -> Tensor:
     """uint8 [N, G] from words of any size that each hold neighbouring rows' codes, the first in the lowest bits."""
     shifts = range(0, 8 * words.element_size(), bits)
     codes = torch.stack([(words >> shift & (1 << bits) - 1).to(torch.uint8) for shift in shifts], -2)

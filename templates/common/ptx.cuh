@@ -50,6 +50,13 @@ DEVICE u32 select_bits(u32 mask, u32 a, u32 b) {
     return result;
 }
 
+// (a & mask) ^ flips. Spelt in C++, two constants would make it two instructions.
+DEVICE u32 mask_and_flip(u32 a, u32 mask, u32 flips) {
+    u32 result;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;" : "=r"(result) : "r"(a), "r"(mask), "r"(flips));
+    return result;
+}
+
 // One half of a pair, twice. Unlike a prmt(), it costs nothing as an operand of a 16-bit multiply.
 DEVICE u32 in_both_halves(u32 pair, int half) {
     u16 low, high;
@@ -118,6 +125,18 @@ DEVICE u32 mul_f16x2(u32 a, u32 b) {
     u32 product;
     asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(product) : "r"(a), "r"(b));
     return product;
+}
+
+DEVICE u32 add_bf16x2(u32 a, u32 b) {
+    u32 sum;
+    asm("add.rn.bf16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
+}
+
+DEVICE u32 add_f16x2(u32 a, u32 b) {
+    u32 sum;
+    asm("add.rn.f16x2 %0, %1, %2;" : "=r"(sum) : "r"(a), "r"(b));
+    return sum;
 }
 
 DEVICE u32 max_u16x2(u32 a, u32 b) {

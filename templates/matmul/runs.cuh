@@ -11,6 +11,7 @@ constexpr bool STRIDED = {{ plan.strided }};
 struct Run {
     Words<RUN_WORDS> values;
     u32 scale;  // NVFP4's second, if the run has one, is in the next byte
+    u32 zero;
 };
 
 template <int RUNS> DEVICE bool has_quick_scales(const Run (&runs)[RUNS][TILES][2]) {
@@ -23,13 +24,12 @@ template <int RUNS> DEVICE bool has_quick_scales(const Run (&runs)[RUNS][TILES][
 // Elements 8 piece to 8 piece + 7 of the runs of a tile's two rows.
 template <bool QUICK> DEVICE void widen_piece(u32 (&pairs)[2][4], const Run (&rows)[2], int piece) {
     const int shift = 8 * piece / SCALE_DEPTH * 8;
-    const u32 factors = Format::factors<QUICK>(rows[0].scale >> shift, rows[1].scale >> shift);
+    const PairFactors<QUICK> factors({rows[0].scale >> shift, rows[0].zero}, {rows[1].scale >> shift, rows[1].zero});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         Format::widen_eight<STRIDED>(pairs[half], rows[half].values.w + piece * BITS / 4);
 #pragma unroll
-        for (int i = 0; i < 4; ++i)
-            pairs[half][i] = Format::scaled<QUICK>(pairs[half][i], in_both_halves(factors, half));
+        for (int i = 0; i < 4; ++i) pairs[half][i] = factors.apply(pairs[half][i], half);
     }
 }
 

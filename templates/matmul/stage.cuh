@@ -24,14 +24,16 @@ using TokenBoxes = Boxes<BLOCK_M, TOKEN_BITS>;
 
 // SCALE_SPAN rows of a tile share an entry of scales, and those of COPY_K elements are copied at once. cp.async takes
 // only aligned words. So unless scales are WHOLE, the word around each unit is copied, and readers find the unit in it.
-constexpr bool WHOLE = {{ plan.whole_scales }};
+constexpr bool WHOLE = {{ plan.whole_scales }} || SWIZZLED;
 constexpr int SCALE_SPAN = {{ plan.scale_span }}, ENTRIES = BLOCK_N / SCALE_SPAN, COPY_K = {{ plan.scale_copy_k }};
 constexpr int COPIES = HAS_SCALES ? ceil_div(STAGE_K, COPY_K) : 0;
 constexpr int COPY_BYTES = WHOLE ? COPY_K / SCALE_DEPTH * SCALE_BYTES : 4;
 constexpr bool IS_SKEWED = !WHOLE && UNIT_BYTES < 4;
+// The zero points of each copy come with the word around them.
+constexpr int ZEROS_AT = ceil_div(COPIES * ENTRIES * COPY_BYTES, 16) * 16;
 
 // Quantised tokens have a float32 scale for each stage, and NVFP4 ones their fine scales as well.
-constexpr int TOKEN_SCALES_AT = ceil_div(COPIES * ENTRIES * COPY_BYTES, 16) * 16;
+constexpr int TOKEN_SCALES_AT = ZEROS_AT + HAS_ZEROS * COPIES * ENTRIES * 4;
 constexpr int FINE_SCALES_AT = TOKEN_SCALES_AT + QUANTISED * 4 * BLOCK_M;
 
 struct alignas(16) StageScales {
@@ -48,6 +50,11 @@ struct alignas(16) StageScales {
     }
 };
 
+DEVICE void copy_word_around(u8* to, const u8* from, u32 bytes) {
+    const u32 skew = u32(u64(from)) % 4;
+    cp_async_part(to, from - skew, skew + bytes);
+}
+
 // All producers call this. Neighbouring lanes take neighbouring scales, so that a copy meets few lines of memory.
 DEVICE void copy_weight_scales(StageScales& to, const Weight& weight, const Tile& tile, int stage, int thread) {
     constexpr int EACH = COPIES ? COPIES : 1, ROUNDS = ceil_div(COPIES * ENTRIES, PRODUCER_THREADS);
@@ -56,22 +63,26 @@ DEVICE void copy_weight_scales(StageScales& to, const Weight& weight, const Tile
         const u32 at = thread + round * PRODUCER_THREADS, entry = at / EACH, copy = at % EACH;
         if (COPIES * ENTRIES % PRODUCER_THREADS && entry >= ENTRIES) break;
         const u32 k = min(stage * STAGE_K + copy * COPY_K, u32(K - 1)) / COPY_K * COPY_K;
-        const u8* from = weight.row_scales(tile.batch.expert, weight_row(tile.column, entry * SCALE_SPAN));
-        from += weight.scale_offset(k);
+        const int expert = tile.batch.expert, row = weight_row(tile.column, entry * SCALE_SPAN);
+        const u8* from = weight.row_scales(expert, row) + weight.scale_offset(k);
         u8* place = to.bytes + (copy * ENTRIES + entry) * COPY_BYTES;
-        const u32 skew = u32(u64(from)) % 4;
-        if constexpr (IS_SKEWED) cp_async_part(place, from - skew, skew + UNIT_BYTES);
+        if constexpr (IS_SKEWED) copy_word_around(place, from, UNIT_BYTES);
         else cp_async<COPY_BYTES>(place, from);
+        if constexpr (HAS_ZEROS)
+            copy_word_around(to.bytes + ZEROS_AT + (copy * ENTRIES + entry) * 4,
+                             weight.row_zeros(expert, row) + weight.zero_offset(k), COPY_K / SCALE_DEPTH);
     }
 }
 
 // Finds one row's scales in each stage.
 struct RowScales {
-    u32 entry, skew;
+    u32 entry, skew, zero_skew;
 
     DEVICE void point_at(const Weight& weight, const Tile& tile, u32 tile_row) {
         entry = tile_row / SCALE_SPAN * COPY_BYTES;
-        skew = IS_SKEWED ? u32(u64(weight.row_scales(tile.batch.expert, weight_row(tile.column, tile_row)))) : 0;
+        const int row = weight_row(tile.column, tile_row);
+        skew = IS_SKEWED ? u32(u64(weight.row_scales(tile.batch.expert, row))) : 0;
+        zero_skew = HAS_ZEROS ? u32(u64(weight.row_zeros(tile.batch.expert, row))) : 0;
     }
 
     // The stage's element is k + own, where k is a multiple of what the lanes' `own` span.
@@ -87,6 +98,13 @@ struct RowScales {
     // That element's scale, as it is stored.
     DEVICE u32 raw(const StageScales& scales, const Weight& weight, int stage, u32 k, u32 own = 0) const {
         return HAS_SCALES ? *reinterpret_cast<const Unsigned<SCALE_BYTES>*>(find(scales, weight, stage, k, own)) : 0;
+    }
+
+    // The same with its zero point.
+    DEVICE RawScale with_zero(const StageScales& scales, const Weight& weight, int stage, u32 k, u32 own = 0) const {
+        const u32 word = (k + own) / COPY_K * ENTRIES * 4 + entry / COPY_BYTES * 4;
+        const u32 shift = (zero_skew + u32(weight.zero_offset(stage * STAGE_K + k + own))) % 4;
+        return {raw(scales, weight, stage, k, own), HAS_ZEROS ? scales.bytes[ZEROS_AT + word + shift] : 0u};
     }
 
     // Four one-byte scales from that one on.

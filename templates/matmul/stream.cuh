@@ -14,6 +14,9 @@ constexpr int EARLY_RUNS = {{ plan.early_tokens }} ? TRIP_RUNS : 0;
 // Whether a warp loads its next trip while it multiplies this one, which takes registers too.
 constexpr bool OVERLAPS = {{ plan.overlaps }};
 
+// Where one of a lane's rows starts.
+struct RowStart { const u8 *values, *scales, *zeros; };
+
 // A lane's share of the bytes from `first` to first + TRIP_BYTES of each of its rows. Past their end it has zeros.
 struct Trip {
     static constexpr bool IS_WHOLE = ROW_BYTES % TRIP_BYTES == 0;
@@ -24,20 +27,22 @@ struct Trip {
         return IS_WHOLE || byte_of(first) + 4 * RUN_BYTES * run < ROW_BYTES;
     }
 
-    DEVICE void fetch(const Weight& weight, const u8* const (&values)[2 * TILES], const u8* const (&scales)[2 * TILES],
-                      u32 first) {
+    DEVICE void fetch(const Weight& weight, const RowStart (&rows)[2 * TILES], u32 first) {
         const u32 k = byte_of(first) * 8 / BITS;
 #pragma unroll
         for (int r = 0; r < TRIP_RUNS; ++r)
 #pragma unroll
             for (int row = 0; row < 2 * TILES; ++row) {
                 Run& run = runs[r][row / 2][row % 2] = {};
-                const auto* from = reinterpret_cast<const Words<RUN_WORDS>*>(values[row] + byte_of(first));
+                const auto* from = reinterpret_cast<const Words<RUN_WORDS>*>(rows[row].values + byte_of(first));
                 if (is_real(first, r)) run.values = load_once(from + 4 * r);
                 // In NVFP4 the scales of a whole trip lie at constant offsets from one address.
-                const i64 offset = IS_WHOLE && SCALE == ScaleType::e4m3 ? i64(k / 16) + 8 * r
-                                                                        : weight.scale_offset(k + 4 * RUN_K * r);
-                if (HAS_SCALES) run.scale = load(reinterpret_cast<const Unsigned<UNIT_BYTES>*>(scales[row] + offset));
+                const i64 offset = !IS_WHOLE || SCALE != ScaleType::e4m3 ? weight.scale_offset(k + 4 * RUN_K * r)
+                                   : SWIZZLED                            ? weight.scale_offset(k) + 1024 * r
+                                                                         : i64(k / 16) + 8 * r;
+                if (HAS_SCALES)
+                    run.scale = load(reinterpret_cast<const Unsigned<UNIT_BYTES>*>(rows[row].scales + offset));
+                if (HAS_ZEROS) run.zero = load(rows[row].zeros + weight.zero_offset(k + 4 * RUN_K * r));
             }
     }
 
@@ -65,21 +70,21 @@ template <class RowOf, class BeforeTokens>
 DEVICE void add_product(Sums& sums, const Weight& weight, int expert, RowOf row_of,
                         const u8* const (&tokens)[TOKEN_TILES], int warp_k, BeforeTokens before_tokens) {
     constexpr u32 STEP = WARPS_K * TRIP_BYTES;
-    const u8 *values[2 * TILES], *scales[2 * TILES];
+    RowStart rows[2 * TILES];
 #pragma unroll
-    for (int row = 0; row < 2 * TILES; ++row) {
-        values[row] = weight.row_values(expert, row_of(row / 2, row % 2));
-        scales[row] = weight.row_scales(expert, row_of(row / 2, row % 2));
+    for (int at = 0; at < 2 * TILES; ++at) {
+        const int row = row_of(at / 2, at % 2);
+        rows[at] = {weight.row_values(expert, row), weight.row_scales(expert, row), weight.row_zeros(expert, row)};
     }
     Trip now, next;
-    if (OVERLAPS) next.fetch(weight, values, scales, warp_k * TRIP_BYTES);
+    if (OVERLAPS) next.fetch(weight, rows, warp_k * TRIP_BYTES);
 #pragma unroll 1
     for (u32 first = warp_k * TRIP_BYTES; first < ROW_BYTES; first += STEP) {
         if constexpr (OVERLAPS) {
             now = next;
-            if (first + STEP < ROW_BYTES) next.fetch(weight, values, scales, first + STEP);
+            if (first + STEP < ROW_BYTES) next.fetch(weight, rows, first + STEP);
         } else {
-            now.fetch(weight, values, scales, first);
+            now.fetch(weight, rows, first);
         }
         before_tokens();
         now.multiply(sums, tokens, first);

@@ -63,6 +63,20 @@ DEVICE void load_weights(const Params& p, WeightBoxes& to, Mbarrier* full, const
     }
 }
 
+// Rows that end halfway through 16 bytes are beyond TMA, so all producers copy them in pieces of 8.
+constexpr bool RAGGED = ROW_BYTES % 16 != 0;
+
+DEVICE void copy_ragged_weights(const Weight& weight, WeightBoxes& to, const Tile& tile, int stage, int thread) {
+    constexpr u32 PIECES = WeightBoxes::ROW_BYTES / 8, WIDTH = WeightBoxes::WIDTH;
+#pragma unroll 1
+    for (u32 at = thread; at < BLOCK_N * PIECES; at += PRODUCER_THREADS) {
+        const u32 row = at / PIECES, own = at % PIECES * 8, byte = stage * WeightBoxes::ROW_BYTES + own;
+        const u8* from = weight.row_values(tile.batch.expert, weight_row(tile.column, row));
+        cp_async<8>(to.bytes + WeightBoxes::place(row, own % WIDTH, own - own % WIDTH),
+                    from + (byte < ROW_BYTES ? byte : 0), byte < ROW_BYTES);
+    }
+}
+
 DEVICE void produce(const Params& p, Shared& shared, int warp) {
     const int thread = threadIdx.x - 32 * WARPS;
     Ring<STAGES> ring{shared.barriers};
@@ -75,9 +89,10 @@ DEVICE void produce(const Params& p, Shared& shared, int warp) {
         for (int stage = job.first; stage < job.end; ++stage, ring.advance()) {
             ring.wait_empty();
             if (warp == 0 && elect()) {
-                mbarrier_arrive_expect_tx(ring.full(), sizeof(WeightBoxes) + p.tokens.tma_bytes());
-                load_weights(p, shared.weights[ring.slot], ring.full(), job.tile, stage);
+                mbarrier_arrive_expect_tx(ring.full(), !RAGGED * sizeof(WeightBoxes) + p.tokens.tma_bytes());
+                if (!RAGGED) load_weights(p, shared.weights[ring.slot], ring.full(), job.tile, stage);
             }
+            if (RAGGED) copy_ragged_weights(p.weight, shared.weights[ring.slot], job.tile, stage, thread);
             tokens.copy(shared.tokens[ring.slot], ring.full(), p.tokens, batch, stage, warp);
             copy_weight_scales(shared.scales[ring.slot], p.weight, job.tile, stage, thread);
             if (QUANTISED && thread < BLOCK_M)
@@ -148,8 +163,9 @@ DEVICE void run_tiles(const Params& p) {
     Shared& shared = shared_memory<Shared>();
     const int warp = warp_index();
     if (threadIdx.x == 0) {
-        prefetch_tensor_map(&p.first_half), p.tokens.prefetch_map();
-        if (GATED) prefetch_tensor_map(&p.second_half);
+        if (!RAGGED) prefetch_tensor_map(&p.first_half);
+        p.tokens.prefetch_map();
+        if (GATED && !RAGGED) prefetch_tensor_map(&p.second_half);
         shared.barriers.init(PRODUCER_THREADS / 32, WARPS);
     }
     sync_block();

@@ -158,6 +158,15 @@ u32 mul_bf16x2(u32 a, u32 b) {
     return rounded(low) | rounded(high) << 16;
 }
 
+u32 add_bf16x2(u32 a, u32 b) {
+    return cvt_bf16x2(as_float(a << 16) + as_float(b << 16), as_float(a & 0xFFFF0000) + as_float(b & 0xFFFF0000));
+}
+
+u32 add_f16x2(u32 a, u32 b) {
+    return cvt_f16x2(decode(HALF, a & 0xFFFF) + decode(HALF, b & 0xFFFF),
+                     decode(HALF, a >> 16) + decode(HALF, b >> 16));
+}
+
 u32 mul_f16x2(u32 a, u32 b) {
     return cvt_f16x2(decode(HALF, a & 0xFFFF) * decode(HALF, b & 0xFFFF),
                      decode(HALF, a >> 16) * decode(HALF, b >> 16));

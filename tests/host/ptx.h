@@ -46,6 +46,8 @@ float cvt_from_f16(u16 bits);
 u32 cvt_f16x2_from_e4m3x2(u16 pair);
 u32 cvt_tf32(float value);
 u32 prmt_or_sign(u32 a, u32 b, u32 selector);
+u32 add_bf16x2(u32 a, u32 b);
+u32 add_f16x2(u32 a, u32 b);
 u32 mul_bf16x2(u32 a, u32 b);
 u32 mul_f16x2(u32 a, u32 b);
 float exp2_approx(float x);
@@ -115,6 +117,7 @@ DEVICE void release_tensor_maps() {}
 DEVICE void acquire_tensor_map(const TensorMap* map) { host::check_load(map, 128, 64); }
 template <class T> DEVICE T load_from_l2(const T* p) { return load(p); }
 DEVICE u32 in_both_halves(u32 pair, int half) { return (pair >> 16 * half & 0xffff) * 0x10001; }
+DEVICE u32 mask_and_flip(u32 a, u32 mask, u32 flips) { return (a & mask) ^ flips; }
 DEVICE u32 select_bits(u32 mask, u32 a, u32 b) { return (a & mask) | (b & ~mask); }
 DEVICE Words<2> cvt_f16x4_from_e4m3x4(u32 w) { return {cvt_f16x2_from_e4m3x2(w), cvt_f16x2_from_e4m3x2(w >> 16)}; }
 DEVICE u32 max_u16x2(u32 a, u32 b) { return max(a >> 16, b >> 16) << 16 | max(a & 0xFFFF, b & 0xFFFF); }

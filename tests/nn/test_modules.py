@@ -221,8 +221,8 @@ def test_a_checkpoint_that_does_not_fit_is_refused():
 @pytest.mark.parametrize(
     ("make", "pattern"),
     [
-        (lambda: nn.Linear(32, 2, format="int4"), "format is 'int4'.*'nvfp4'"),
-        (lambda: nn.Linear(48, 2, format="nvfp4"), "in_features is 48.*32"),
+        (lambda: nn.Linear(32, 2, format="int3"), "format is 'int3'.*'nvfp4'"),
+        (lambda: nn.Linear(40, 2, format="nvfp4"), "in_features is 40.*16"),
         (lambda: nn.Experts(2, 32, 48), "intermediate_size is 48"),
         (lambda: nn.Experts(2, 32, 32, activation="relu"), "activation is 'relu'"),
         (lambda: nn.Experts.from_float(*float_experts()[::-1]), "w13 has shape"),

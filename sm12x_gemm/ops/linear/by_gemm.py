@@ -22,7 +22,7 @@ from ..quantise.calls import quantise_launches
 from ..quantise.problem import QuantiseProblem
 from ..quantise.rows import QuantisedRows, quantise_rows, rows_problem
 
-NAMES = WeightNames("weight", "weight_scales", "global_scale", "bias")
+NAMES = WeightNames("weight", "weight_scales", "global_scale", "the weight's zeros", "bias")
 
 
 def _plain_gemm(arguments: Arguments, weight: Operand, x: Tensor, out: Tensor) -> tuple[GemmProblem, Operands]:

@@ -29,25 +29,37 @@ class _WithGradient(torch.autograd.Function):
     """The quantising of x counts as the identity, as is usual when adapters are trained over a quantised model."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, values: Tensor, scales: Any, global_scale: Any, bias: Any, *rest: Any) -> Tensor:
+    def forward(
+        ctx: Any, x: Tensor, values: Tensor, scales: Any, global_scale: Any, zeros: Any, bias: Any, *rest: Any
+    ) -> Tensor:
         ctx.format, quantize_input, dtype = rest
-        ctx.save_for_backward(x if values.requires_grad else None, values, scales, global_scale)
+        ctx.save_for_backward(x if values.requires_grad else None, values, scales, global_scale, zeros)
         ctx.x_dtype = x.dtype
         out = x.new_empty((*x.shape[:-1], len(values)), dtype=dtype)
-        return _forward(x, [values, scales, global_scale, bias], (ctx.format, quantize_input), out)
+        return _forward(x, [values, scales, global_scale, zeros, bias], (ctx.format, quantize_input), out)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        x, values, scales, global_scale = ctx.saved_tensors
-        for_x, for_weight, _, _, for_bias = ctx.needs_input_grad[:5]
+        x, values, scales, global_scale, zeros = ctx.saved_tensors
+        for_x, for_weight, _, _, _, for_bias = ctx.needs_input_grad[:6]
         rows, of_x = gradient.reshape(gradient.shape[:-1].numel(), len(values)), None
         if for_x and scales is None:
             of_x = gradient.to(ctx.x_dtype) @ values
         elif for_x:
-            of_x = input_gradient(rows, ctx.format, values, scales, global_scale, ctx.x_dtype)
+            of_x = input_gradient(rows, ctx.format, values, scales, global_scale, zeros, ctx.x_dtype)
             of_x = of_x.view(*gradient.shape[:-1], of_x.shape[1])
         of_weight = rows.to(x.dtype).T @ x.reshape(len(rows), x.shape[-1]) if for_weight else None
-        return of_x, of_weight, None, None, rows.sum(0, dtype=torch.float32) if for_bias else None, None, None, None
+        return (
+            of_x,
+            of_weight,
+            None,
+            None,
+            None,
+            rows.sum(0, dtype=torch.float32) if for_bias else None,
+            None,
+            None,
+            None,
+        )
 
 
 def _needs_gradient(tensor: Any) -> bool:
@@ -79,13 +91,15 @@ def linear(
         out: Where to write the result.
 
     Returns:
-        [..., N]. It has a gradient for x, for bias and for a bfloat16 weight.
+        [..., N]. It has a gradient for x, for bias and for a 16-bit weight.
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape, alignment or device, or `out` overlaps an input.
     """
     require("linear", "x", x, (torch.bfloat16, torch.float16))
+    zeros = None
     if isinstance(weight, Weight):
+        zeros = weight.zeros
         for name, given in (("weight_scales", weight_scales), ("global_scale", global_scale)):
             if given is not None:
                 raise TypeError(
@@ -118,7 +132,10 @@ def linear(
     if isinstance(bias, Tensor):
         bias = bias.contiguous()
 
-    parts, dtype = [weight, weight_scales, global_scale, bias], out.dtype if out is not None else out_dtype or x.dtype
+    parts, dtype = (
+        [weight, weight_scales, global_scale, zeros, bias],
+        out.dtype if out is not None else out_dtype or x.dtype,
+    )
     if (
         torch.is_grad_enabled()
         and (x.requires_grad or weight.requires_grad or _needs_gradient(bias))

@@ -27,9 +27,8 @@ def _streamed(arguments: Arguments, plan: LinearStreamPlan, weight: Operand, x: 
     affordable = align(round(arguments.gpu.read_gb_s * 1e3 * PREFETCH_US / matrix.n), 128)
     fields = {"weight": weight.fields, "x": "x", "out": "out", "m": len(x)}
     fields |= {"x_stride": byte_strides(x)[0], "out_stride": byte_strides(out)[0]}
-    return Launch(
-        plan, ceil_div(matrix.n, plan.block_n), fields | {"prefetch_bytes": min(affordable, matrix.row_bytes)}
-    )
+    fields["prefetch_bytes"] = 0 if matrix.is_ragged else min(affordable, matrix.row_bytes)
+    return Launch(plan, ceil_div(matrix.n, plan.block_n), fields)
 
 
 def _tiled(
@@ -59,7 +58,7 @@ def _tiled(
 def _quantises_beyond(arguments: Arguments, weight: Operand, wish: Quantising) -> int | None:
     """The number of rows beyond which the tokens are quantised, or None if they never are."""
     matrix, format = weight.matrix, weight.matrix.format
-    obstacle = why_linear_cannot_quantise(format, matrix.scale_depth, matrix.k)
+    obstacle = why_linear_cannot_quantise(format, matrix.scale_depth, matrix.k, matrix.swizzled)
     if wish == "prefill" or (wish is None and format.token_type == "e4m3"):
         most = None if obstacle else most_exact_rows(format, matrix.scale_depth, arguments.gpu)
         return 0 if most and environment().batch_invariant else most

@@ -26,6 +26,8 @@ def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs
     matrix = plan.matrix
     if plan.tokens:
         widen = costs.spread_fp4_us * (matrix.bits < plan.tokens.bits)
+    elif matrix.format.is_integer:
+        widen = costs.widen_integer_us * (1 + (matrix.bits == 8 and matrix.x_type == "bf16") / 8 + matrix.zeros / 8)
     elif matrix.bits == 4:
         widen = costs.widen_fp4_us + costs.widen_neighbours_us * (not plan.strided)
         widen += costs.widen_mxfp4_us * (not matrix.format.has_global_scale)
@@ -103,6 +105,7 @@ class RingTimes:
 
         scale_copies = plan.block_n / plan.scale_span * plan.stage_k / plan.scale_copy_k if matrix.scales else 0
         each_token = (costs.ring_copy_us + costs.ring_gather_us * gathers) * plan.token_bits / 16
+        scale_copies += matrix.zeros * scale_copies + matrix.is_ragged * plan.block_n * plan.stage_k / 16
         self._copies = scale_copies * costs.ring_row_us + plan.stage_k / 128 * height * each_token
         row_bytes = plan.stage_k * matrix.bits / 8
         self._copies += plan.block_n * row_bytes / 256 * costs.ring_copy_us

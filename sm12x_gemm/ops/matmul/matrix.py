@@ -18,6 +18,8 @@ class Matrix:
     type: ValueType
     scales: ScaleFormat | None  # None also for float32 scales of whole rows, which multiply the finished sums
     x_type: FloatType = "bf16"
+    zeros: bool = False  # each scale of an integer format has a zero point
+    swizzled: bool = False  # NVFP4's scales are in the order of CUTLASS's kernels
 
     @property
     def format(self) -> Format:
@@ -32,6 +34,20 @@ class Matrix:
         return self.k * self.bits // 8
 
     @property
+    def is_ragged(self) -> bool:
+        """Whether its rows end halfway through 16 bytes, so that neither TMA nor the widest load can take them."""
+        return self.row_bytes % 16 != 0
+
+    @property
+    def takes_quantised_tokens(self) -> bool:
+        return bool(self.format.token_type) and not (self.is_ragged or self.swizzled)
+
+    @property
+    def unit_k(self) -> int:
+        """The elements whose scales leave memory together: at least 32, if the rows have whole such units."""
+        return 16 if self.is_ragged else max(32, self.scale_depth)
+
+    @property
     def scale_depth(self) -> int:
         return self.scales.depth if self.scales else 128
 
@@ -42,9 +58,14 @@ class Matrix:
 
     @property
     def scales_sums(self) -> bool:
-        """Whether its scales multiply partial sums in float32, since they cannot multiply the values exactly."""
+        """Whether its scales multiply partial sums in float32, as their product with a value would need more bits.
+
+        INT4 times a scale of the tokens' type is rounded once, which is as the checkpoint's own model has it.
+        """
         if not self.scales or self.format.has_global_scale:
             return False
+        if self.type == "int4":
+            return self.scales.type != self.x_type
         return not (self.bits == 4 and self.scales.is_ue8m0 and self.x_type == "bf16")
 
     @property
@@ -54,10 +75,10 @@ class Matrix:
 
     def gains_by_strided_pairs(self, tiles: int, token_tiles: int) -> bool:
         """Whether widening FP4 in another order saves a warp more instructions than reordering its tokens takes."""
-        return self.bits == 4 and self.x_type == "bf16" and token_tiles < 2 * tiles
+        return self.type == "e2m1" and self.x_type == "bf16" and token_tiles < 2 * tiles
 
     def __str__(self) -> str:
-        return f"{self.n}x{self.k} {self.type}" + (f" {self.scales}" if self.scales else "")
+        return f"{self.n}x{self.k} {self.type}" + (f" {self.scales}" if self.scales else "") + " zeros" * self.zeros
 
     def requirements(self) -> dict[str, bool]:
         multiple, scales = self.format.k_multiple, self.scales
@@ -68,6 +89,9 @@ class Matrix:
             "tokens must be bf16 or f16": self.x_type != "f32",
             "bf16 weights have no scales, and need bf16 tokens": self.type != "bf16"
             or (not scales and self.x_type == "bf16"),
+            "fp16 weights have no scales": self.type != "f16" or not scales,
+            "only integers with scales have zero points": not self.zeros or (self.format.is_integer and bool(scales)),
+            "only NVFP4's scales can be swizzled": is_nvfp4 or not self.swizzled,
             "only FP4 can have FP8 scales": not is_nvfp4 or self.type == "e2m1",
             "the scales must cover a known block": not scales or (scales.rows, scales.depth) in self.format.blocks,
         }

@@ -7,26 +7,29 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import FLOATS, FP8
-from ...base.formats import SCALE_TYPES, FloatType, ScaleFormat, float_code
+from ...base.formats import SCALE_TYPES, FloatType, ScaleFormat, ScaleType, float_code
 from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides, map_strides
 from ...core.launch import Mapped
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...jit.driver import TensorMapShape
-from ...weights.formats import FORMATS, VALUE_DTYPES, Block, Format, format_of_tensors
+from ...weights.formats import FORMATS, VALUE_DTYPES, Block, Format, format_of_tensors, is_swizzled
 from ..gemm.problem import MAX_K, MAX_N
 from .matrix import Matrix
 
 _STRIDES = (
     *("expert_stride", "row_stride"),
     *("scale_expert_stride", "scale_row_stride", "scale_k_stride"),
+    *("zero_expert_stride", "zero_row_stride", "zero_k_stride"),
     *("global_expert_stride", "global_part_stride", "global_row_stride"),
     *("bias_expert_stride", "bias_row_stride"),
 )
+_SCALE_TYPES: dict[torch.dtype, ScaleType] = {**SCALE_TYPES, torch.float16: "f16", FP8: "e4m3"}
 # Weight in weight.cuh.
 WEIGHT_FIELDS = Struct(
     values=POINTER,
     scales=POINTER,
+    zeros=POINTER,
     globals=POINTER,
     bias=POINTER,
     **dict.fromkeys(_STRIDES, I64),
@@ -41,7 +44,14 @@ class WeightNames(NamedTuple):
     values: str
     scales: str
     globals: str
+    zeros: str
     bias: str
+
+
+def _has_whole_blocks(scales: Tensor, size: int) -> bool:
+    """Whether one aligned copy of `size` bytes gets a row's entries for 128 elements."""
+    is_aligned = not any(offset % size for offset in (scales.data_ptr(), *byte_strides(scales)[:2]))
+    return is_aligned and (scales.dtype == torch.int32 or scales.stride(2) == 1)
 
 
 @dataclass(frozen=True)
@@ -51,18 +61,20 @@ class Operand:
     matrix: Matrix
     values: Tensor  # a view as [experts, N, bytes]
     scales: Tensor | None  # a view with one for each block, as [experts, rows, columns]
+    zeros: Tensor | None  # a view like that of the scales
     fields: dict[str, Any]
 
     @property
     def whole_scales(self) -> bool:
-        if self.scales is None or not self.matrix.could_have_whole_scales:
+        if self.scales is None or not self.matrix.could_have_whole_scales or self.matrix.swizzled:
             return False
-        size, is_packed = self.matrix.block_scale_bytes, self.scales.dtype == torch.int32
-        is_aligned = not any(offset % size for offset in (self.scales.data_ptr(), *byte_strides(self.scales)[:2]))
-        return is_aligned and (is_packed or self.scales.stride(2) == 1)
+        has_whole_zeros = self.zeros is None or _has_whole_blocks(self.zeros, 128 // self.matrix.scale_depth)
+        return has_whole_zeros and _has_whole_blocks(self.scales, self.matrix.block_scale_bytes)
 
-    def tensor_map(self, box_rows: int, stage_k: int, rows: slice = slice(None)) -> Mapped:
-        """For the tile kernel, over some of the rows."""
+    def tensor_map(self, box_rows: int, stage_k: int, rows: slice = slice(None)) -> Mapped | None:
+        """For the tile kernel, over some of the rows. It copies ragged rows without TMA."""
+        if self.matrix.is_ragged:
+            return None
         view, box_bytes = self.values[:, rows], min(128, stage_k * self.matrix.bits // 8)
         (experts, count, row_bytes), (expert_stride, row_stride, _) = view.shape, byte_strides(view)
         strides, box = map_strides(row_stride, expert_stride), (box_bytes, box_rows, 1)
@@ -82,14 +94,18 @@ def check_scales(arguments: Arguments, name: str, values: Tensor, format: Format
         (rows, depth), *others = format.blocks
         usual = (*values.shape[:-2], ceil_div(n, rows), ceil_div(k, depth))
         needs = f"one scale for each block of {rows} x {depth} {usual}"
-        if others:
+        if format.is_integer:
+            needs = (
+                f"one scale for each group of 32, 64 or 128 values that divides a row, as in {usual}, or for each row"
+            )
+        elif others:
             needs += (
                 f", {', '.join(f'{rows} x {depth}' for rows, depth in others)}, for each row, or for the whole weight"
             )
         raise arguments.error(f"{name} has shape {tuple(scales.shape)}, but a {n} x {k} weight needs {needs}.")
     if scales.dtype == FP8:
         arguments.rows_contiguous(name)
-        if any(offset % 2 for offset in (scales.data_ptr(), *byte_strides(scales)[:-1])):
+        if k % 32 == 0 and any(offset % 2 for offset in (scales.data_ptr(), *byte_strides(scales)[:-1])):
             raise arguments.error(f"{name} has strides {scales.stride()}, but its rows must start on even addresses.")
     return found
 
@@ -106,6 +122,35 @@ def _check_scales_by_part(arguments: Arguments, name: str, values: Tensor, forma
         )
     arguments.contiguous(name)
     return scales.flatten(1, 2).view(found[0].dtype), found[1]
+
+
+def _check_swizzled_scales(arguments: Arguments, name: str) -> tuple[Tensor, Block]:
+    """As `check_scales`. The view has a row for each 128 of the weight's, and a column for each 64 elements."""
+    scales = arguments.tensor(name, [FP8])
+    arguments.contiguous(name)
+    arguments.rows_aligned(name, scales.flatten(-3))
+    return scales[..., 0, 0, 0], (1, 16)
+
+
+def _check_zeros(arguments: Arguments, names: WeightNames, values: Tensor, format: Format) -> Tensor:
+    """A view like that of the scales."""
+    zeros = arguments.tensor(names.zeros, [torch.uint8])
+    arguments.shape(names.zeros, arguments.tensors[names.scales].shape, f"as {names.scales} has")
+    found = format.block_scales(zeros, values)
+    assert found
+    return found[0]
+
+
+def _check_rows(arguments: Arguments, name: str, matrix: Matrix) -> None:
+    if not matrix.is_ragged:
+        return arguments.rows_aligned(name)
+    arguments.rows_contiguous(name)
+    values = arguments.tensors[name]
+    if any(offset % 8 for offset in (values.data_ptr(), *byte_strides(values)[:-1])):
+        raise arguments.error(
+            f"{name} has strides {values.stride()} and starts {values.data_ptr() % 8} bytes past an 8-byte boundary, "
+            "but its rows must be aligned to 8 bytes. Pass a contiguous copy."
+        )
 
 
 def _global_strides(scales: Tensor, values: Tensor, parts: int) -> tuple[int, int, int] | None:
@@ -133,29 +178,34 @@ def check_weight(
         )
     arguments.limit(f"N (the rows of {names.values})", n, MAX_N)
     arguments.limit(f"K (the columns of {names.values})", k, MAX_K)
-    arguments.rows_aligned(names.values)
+    given, has_zeros = arguments.tensors[names.scales], arguments.tensors[names.zeros] is not None
+    matrix = Matrix(n, k, format.value_type, None, x_type, has_zeros, is_swizzled(format, given, values))
+    _check_rows(arguments, names.values, matrix)
 
-    given, matrix = arguments.tensors[names.scales], Matrix(n, k, format.value_type, None, x_type)
-    scales, global_name, global_strides, gap = None, names.globals, None, 0
+    scales, zeros, global_name, global_strides, gap = None, None, names.globals, None, 0
     if not format.scale_dtypes:
-        if given is not None or x_type != "bf16":
+        if given is not None or x_type != format.value_type:
             raise arguments.error(
-                f"{names.values} is torch.bfloat16, so x must be too and {names.scales} must be None."
+                f"{names.values} is {values.dtype}, so x must be too and {names.scales} must be None."
             )
     elif (
-        not format.has_global_scale
+        not (format.has_global_scale or has_zeros)
         and getattr(given, "dtype", None) == torch.float32
         and (global_strides := _global_strides(given, values, parts))
     ):
         global_name = names.scales  # scales of whole rows cost nothing as global ones
     else:
-        if parts == 2 and isinstance(given, Tensor) and given.dim() == 4:
+        if matrix.swizzled:
+            scales, block = _check_swizzled_scales(arguments, names.scales)
+        elif parts == 2 and isinstance(given, Tensor) and given.dim() == 4:
             scales, block = _check_scales_by_part(arguments, names.scales, values, format)
             gap = -(n // 2) % block[0]
         else:
             scales, block = check_scales(arguments, names.scales, values, format)
-        scales = scales if dims == 3 else scales[None]
-        matrix = replace(matrix, scales=ScaleFormat(SCALE_TYPES.get(scales.dtype, "e4m3"), *block))
+        zeros = _check_zeros(arguments, names, values, format) if has_zeros else None
+        scales, zeros = (each if dims == 3 or each is None else each[None] for each in (scales, zeros))
+        assert scales is not None
+        matrix = replace(matrix, scales=ScaleFormat(_SCALE_TYPES[scales.dtype], *block))
 
     if arguments.tensors[names.globals] is not None:
         if not format.has_global_scale:
@@ -174,9 +224,9 @@ def check_weight(
         bias_strides, bias_type = [0, *byte_strides(bias)][-2:], float_code(bias.dtype)
 
     values = (values if dims == 3 else values[None]).view(torch.uint8)
-    strides = [*byte_strides(values)[:2], *([0] * 3 if scales is None else byte_strides(scales))]
+    strides = byte_strides(values)[:2]
+    for table in (scales, zeros):
+        strides += [0] * 3 if table is None else byte_strides(table)
     strides += [*(global_strides or [0] * 3), *bias_strides]
-    fields = {"values": names.values, "scales": names.scales, "globals": global_name, "bias": names.bias}
-    return Operand(
-        matrix, values, scales, fields | dict(zip(_STRIDES, strides, strict=True), bias_type=bias_type, up_rows_gap=gap)
-    )
+    fields: dict[str, Any] = names._asdict() | {"globals": global_name, "bias_type": bias_type, "up_rows_gap": gap}
+    return Operand(matrix, values, scales, zeros, fields | dict(zip(_STRIDES, strides, strict=True)))

@@ -39,6 +39,8 @@ class MatmulStreamPlan(Plan):
     def run_k(self) -> int:
         """A lane loads 16 bytes at once, unless the four runs of a quad would then span two scales of their sum."""
         matrix = self.matrix
+        if matrix.is_ragged:
+            return 16
         return min(128 // matrix.bits, matrix.scale_depth // 4) if matrix.scales_sums else 128 // matrix.bits
 
     @property
@@ -53,8 +55,9 @@ class MatmulStreamPlan(Plan):
     def registers(self) -> int:
         """A thread's: enough for all that a trip has in flight."""
         trip_k = self.trip_bytes * 8 // self.matrix.bits
-        scale_words = trip_k // (4 * self.run_k) if self.matrix.scales else 0
+        scale_words = trip_k // (4 * self.run_k) * (bool(self.matrix.scales) + self.matrix.zeros)
         each_tile = (self.trip_bytes // 8 + 2 * scale_words) * (1 + self.overlaps) + 14 + 4 * self.token_tiles
+        each_tile += 6 * self.matrix.zeros
         token_words = trip_k // 8 if self.early_tokens else 8
         fixed = 20 + 16 * self.overlaps
         return align(self.tiles * each_tile + self.token_tiles * (token_words + 2) + fixed, 8) + self.spare_registers

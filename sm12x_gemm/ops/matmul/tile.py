@@ -103,7 +103,7 @@ class MatmulTilePlan(Plan):
             "scaling_wgmma": self.block_m // 2 + (16 if self.tokens else 40),
             "block_scaled_mma": 16 + 22 * self.tiles,
         }
-        return self.tiles * self.block_m // 2 + held[self.core] + 32
+        return self.tiles * self.block_m // 2 + held[self.core] + 32 + 6 * self.tiles * self.matrix.zeros
 
     @property
     def _even_registers(self) -> int:
@@ -134,7 +134,7 @@ class MatmulTilePlan(Plan):
     def scale_copy_k(self) -> int:
         """The elements whose scales one copy takes."""
         if not self.whole_scales:
-            return max(32, self.matrix.scale_depth)
+            return 64 if self.matrix.swizzled else self.matrix.unit_k
         return 64 if self.stage_k == 64 and self.matrix.block_scale_bytes > 4 else 128
 
     @property
@@ -152,6 +152,7 @@ class MatmulTilePlan(Plan):
         copies = ceil_div(self.stage_k, self.scale_copy_k) if self.matrix.scales else 0
         each = self.matrix.block_scale_bytes * self.scale_copy_k // 128 if self.whole_scales else 4
         scales = align(copies * self.block_n // self.scale_span * each, 16)
+        scales += copies * self.block_n * 4 * self.matrix.zeros
         scales += self.block_m * {16: 0, 8: 4, 4: 12}[self.token_bits]
         operands = self.stage_k * (self.block_n * self.matrix.bits + self.block_m * self.token_bits) // 8
         return operands + max(16, scales) + 16
@@ -195,8 +196,8 @@ HEIGHTS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256)
 def in_every_shape(plan: _Plan, gpu: Gpu, invariant: bool) -> Iterator[_Plan]:
     """The plan in each shape whose warps have rows of their own. With `invariant`, all give a token the same bits."""
     matrix = plan.matrix
-    is_plain_fp8 = (matrix.bits, matrix.scale_depth) == (8, 128)
-    suits_wgmma = gpu.is_hopper and (is_plain_fp8 or not (plan.tokens or matrix.scales_sums))
+    scales_stages = matrix.type in ("e4m3", "int4", "int8") and matrix.scale_depth == 128
+    suits_wgmma = gpu.is_hopper and (scales_stages or not (plan.tokens or matrix.scales_sums))
     # Hopper only emulates the FP8 mma.sync.
     cores = (suits_wgmma,) if plan.tokens else (False, True) if suits_wgmma and not invariant else (False,)
     for block_m, (tiles, warps_n, blocks_per_sm), wgmma in product(HEIGHTS, WARP_SHAPES, cores):

@@ -9,11 +9,11 @@ from torch import Tensor
 from ...base.encoding import require
 from ...base.scalars import at_most
 from ...weights.weight import Weight, unpacked
+from ..matmul.activation import LARGEST_FLOAT32, checked_limit
 from . import launch
-from .problem import ACTIVATIONS, MAX_SIDE, MAX_TOKENS
+from .problem import MAX_SIDE, MAX_TOKENS
 
 ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
-LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def _number(name: str, value: Any) -> float:
@@ -48,12 +48,13 @@ def moe(
         x: bfloat16 or float16 [T, H].
         w13: A `Weight` of [E, 2 W, H] values, gate rows and then up rows. Or its bare tensors: bfloat16 values,
             (values, scales), or (values, scales, global_scales). Global and per-tensor scales may be [E, 2], for gate
-            and up, and block scales [E, 2, rows, columns]. H and W are multiples of 32.
+            and up, and block scales [E, 2, rows, columns]. H and W are multiples of 32, or of 16 in NVFP4.
         w2: [E, H, W], in any of those forms.
         topk_ids: int32 or int64 [T, k], read on the device. An id that is out of range skips its slot.
         topk_weights: float32, bfloat16 or float16 [T, k], used as they are.
-        activation: "silu", "gelu_tanh", or "swigluoai", whose gate and up rows alternate and whose limit is 7 unless
-            another is given.
+        activation: "silu", "gelu" or "gelu_tanh". "swigluoai", whose gate and up rows alternate and whose limit is 7
+            unless another is given, or "swigluoai_uninterleave" for the same on gate rows and then up rows. Or "relu2",
+            which has no gate: w13 is then [E, W, H].
         swiglu_limit: The gate is cut off at this value, and up at plus and minus it.
         expert_map: int32 [ids]: the expert here that each id stands for, or -1 to skip it.
         w13_bias, w2_bias: float32, bfloat16 or float16 [E, 2 W] and [E, H].
@@ -70,13 +71,7 @@ def moe(
         TypeError, ValueError: An argument has the wrong type, shape, value, alignment or device.
     """
     require("moe", "x", x, (torch.bfloat16, torch.float16), (2,))
-    if activation not in ACTIVATIONS:
-        raise ValueError(f"moe: activation is {activation!r}, but must be one of {', '.join(map(repr, ACTIVATIONS))}.")
-    limit = 7.0 if activation == "swigluoai" else None
-    if swiglu_limit is not None:
-        limit = min(_number("swiglu_limit", swiglu_limit), LARGEST_FLOAT32)
-        if not limit > 0:
-            raise ValueError(f"moe: swiglu_limit is {swiglu_limit}, but must be positive, or None for no limit.")
+    limit = checked_limit("moe", activation, swiglu_limit)
     if not abs(scale := _number("output_scale", output_scale)) <= LARGEST_FLOAT32:
         raise ValueError(f"moe: output_scale is {output_scale}, but must be finite in float32.")
     if not (isinstance(quantize_input, bool) or (isinstance(quantize_input, str) and quantize_input == "prefill")):

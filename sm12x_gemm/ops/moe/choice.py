@@ -54,7 +54,7 @@ def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[Expert
 @lru_cache(maxsize=256)
 def _stream_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
     every = _gate_up_plans(shape, max_tokens) if shape.activation else _down_plans(shape, max_tokens, gpu)
-    return tuple(plan for plan in every if plan.is_sound)
+    return tuple(plan for plan in every if plan.is_sound and shape.matrix.n % (16 * plan.tiles) == 0)
 
 
 @lru_cache(maxsize=256)

@@ -12,11 +12,12 @@ from ...core.arguments import Arguments, byte_strides
 from ...core.launch import Launch, announce, choose
 from ...core.operation import operation
 from ...weights.crossing import most_exact_rows
+from ..matmul.activation import Activation, rows_of_a_column
 from ..matmul.operand import check_weight
 from ..matmul.tokens import with_aligned_rows
 from .layer import W2, W13, Layer
 from .plan import GateUpPlan
-from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOP_K, Activation
+from .problem import MAX_EXPERTS, MAX_SIDE, MAX_TOP_K
 from .routes import sorted_launches, unsorted_launches
 
 MAX_IDS = 1 << 20  # entries of expert_map
@@ -54,7 +55,7 @@ def _check_routing(arguments: Arguments, tokens: int, experts: int) -> dict[str,
 def _quantises_beyond(arguments: Arguments, layer: Layer, wish: Quantising) -> int | None:
     """The number of slots beyond which the tokens are quantised, or None if they never are."""
     first, second = layer.w13.matrix, layer.w2.matrix
-    is_able = first.format == second.format and first.format.token_type
+    is_able = first.format == second.format and first.takes_quantised_tokens and second.takes_quantised_tokens
     if wish == "prefill":
         most = [most_exact_rows(each.format, each.scale_depth, arguments.gpu) or 0 for each in (first, second)]
         if not (is_able and all(most)):
@@ -64,8 +65,8 @@ def _quantises_beyond(arguments: Arguments, layer: Layer, wish: Quantising) -> i
         return 0 if environment().batch_invariant else spread
     if wish and not is_able:
         raise arguments.error(
-            f"quantize_input is True, but needs w13 and w2 in one quantised format. They are {first.format.name} and "
-            f"{second.format.name}."
+            f"quantize_input is True, but needs w13 and w2 in one format of FP8 or FP4, with plain scales and sizes "
+            f"that are multiples of 32. They are {first.format.name} and {second.format.name}."
         )
     return 0 if wish else None
 
@@ -87,18 +88,21 @@ def moe(
 ) -> list[Launch]:
     x = arguments.tensor("x", [torch.bfloat16, torch.float16], 2)
     (tokens, hidden_size), x_type = x.shape, FLOAT_TYPES[x.dtype]
-    w13 = check_weight(arguments, W13, w13_format, 3, x_type, parts=2)
+    parts = rows_of_a_column(activation)
+    w13 = check_weight(arguments, W13, w13_format, 3, x_type, parts)
     w2 = check_weight(arguments, W2, w2_format, 3, x_type)
     experts, width = len(w13.values), w2.matrix.k
     first, second = ((len(each.values), each.matrix.n, each.matrix.k) for each in (w13, w2))
-    if (first, second) != ((experts, 2 * width, hidden_size), (experts, hidden_size, width)):
+    if (first, second) != ((experts, parts * width, hidden_size), (experts, hidden_size, width)):
         raise arguments.error(
             f"w13 holds {first} values and w2 {second}, but for x of shape {tuple(x.shape)} they must hold "
-            f"(experts, 2 * width, {hidden_size}) and (experts, {hidden_size}, width)."
+            f"(experts, {'2 * ' * (parts - 1)}width, {hidden_size}) and (experts, {hidden_size}, width)."
         )
-    if any(side % 32 or not 32 <= side <= MAX_SIDE for side in (hidden_size, width)):
+    multiple = max(each.matrix.format.expert_multiple for each in (w13, w2))
+    if any(side % multiple or not 0 < side <= MAX_SIDE for side in (hidden_size, width)):
         raise arguments.error(
-            f"w2 holds {second} values, but the hidden size and the width must be multiples of 32, up to {MAX_SIDE}."
+            f"w2 holds {second} values, but the hidden size and the width must be multiples of {multiple}, up to "
+            f"{MAX_SIDE}."
         )
     if not 1 <= experts <= MAX_EXPERTS:
         raise arguments.error(f"w13 holds {experts} experts, but must hold 1 to {MAX_EXPERTS}.")

@@ -7,11 +7,15 @@ from torch import Tensor
 
 from ...base.environment import environment
 from ...core.problem import Problem
+from ..matmul.activation import Activation
 from ..matmul.operand import Operand, WeightNames
 from ..matmul.tokens import token_form
-from .problem import Activation, MoeProblem, SlotQuantiseProblem
+from .problem import MoeProblem, SlotQuantiseProblem
 
-W13, W2 = (WeightNames(name, f"{name}'s scales", f"{name}'s global scales", f"{name}_bias") for name in ("w13", "w2"))
+W13, W2 = (
+    WeightNames(name, f"{name}'s scales", f"{name}'s global scales", f"{name}'s zeros", f"{name}_bias")
+    for name in ("w13", "w2")
+)
 
 
 @dataclass(frozen=True)

@@ -49,12 +49,13 @@ class MoeProblem(Problem):
 
     def requirements(self) -> dict[str, bool]:
         sides = (self.matrix.n / rows_of_a_column(self.activation), self.matrix.k)
+        multiple = self.matrix.format.expert_multiple
         return self.matrix.requirements() | {
-            "bf16 weights take only 16-bit tokens": not self.quantised or bool(self.matrix.format.token_type),
+            "this weight takes only 16-bit tokens": not self.quantised or self.matrix.takes_quantised_tokens,
             f"there must be 1 to {MAX_EXPERTS} experts": 1 <= self.experts <= MAX_EXPERTS,
             f"a token must choose 1 to {MAX_TOP_K} of them": 1 <= self.top_k <= MAX_TOP_K,
-            f"the hidden size and the width must be multiples of 32, up to {MAX_SIDE}": all(
-                side % 32 == 0 and side <= MAX_SIDE for side in sides
+            f"the hidden size and the width must be multiples of {multiple}, up to {MAX_SIDE}": all(
+                side % multiple == 0 and side <= MAX_SIDE for side in sides
             ),
         }
 

@@ -1,12 +1,12 @@
-// The Hopper core for FP8 weights whose sums are scaled in each stage. The tokens have 16 bits, or are FP8, whose sums
+// The Hopper core for weights whose sums are scaled in each stage. The tokens have 16 bits, or are FP8, whose sums
 // must leave the tensor cores that often anyway, since those keep only 13 bits. While one warpgroup scales, the MMAs
 // of the other run.
 /*% include "matmul/cores/wgmma.cuh" %*/
 
-static_assert(BITS == 8 && STAGE_K == 128 && SCALE_DEPTH == 128);
+static_assert((BITS == 8 || !QUANTISED) && STAGE_K == 128 && SCALE_DEPTH == 128);
 constexpr int STEPS = QUANTISED ? 4 : 8;
 
-DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i) {
+DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i, const RawScale (&raw)[2]) {
     if constexpr (QUANTISED) {
         const u32 row = tile_row_of(own.warp_n, i, lane() / 8 % 2, lane() % 8);
 #pragma unroll
@@ -17,6 +17,9 @@ DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i) {
         Picked<STEPS> picked;
         picked.load(own, i, 0);
         picked.widen(a);
+        const PairFactors<false> factors(raw[0], raw[1]);
+#pragma unroll
+        for (int at = 0; at < 4 * STEPS; ++at) a[at / 4][at % 4] = factors.apply(a[at / 4][at % 4], at % 2);
     }
 }
 
@@ -34,15 +37,15 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
         for (int i = 0; i < TILES; ++i) {
             u32 a[STEPS][4];
             float product[COUNT][1][4], rows[2];
-            load_fragments(a, own, i);
+            const auto raw = [&](int half) { return scales[i][half].with_zero(staged, own.weight, stage, 0); };
+            load_fragments(a, own, i, {raw(0), raw(1)});
             wgmma_fence(a);
 #pragma unroll
             for (int step = 0; step < STEPS; ++step)
                 wgmma_from_registers<COUNT>(product, 0, a[step], tokens_at(tokens, step), step > 0);
             wgmma_commit();
 #pragma unroll
-            for (int half = 0; half < 2; ++half)
-                rows[half] = HAS_SCALES ? decode_scale(scales[i][half].raw(staged, own.weight, stage, 0)) : 1.0f;
+            for (int half = 0; half < 2; ++half) rows[half] = HAS_SCALES ? decode_scale(raw(half).scale) : 1.0f;
             wgmma_wait_groups<0>();
             pin_sums<COUNT>(product);
 #pragma unroll

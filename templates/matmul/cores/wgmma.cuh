@@ -7,7 +7,7 @@ static_assert(WARPS_K == 1 && WARPS_N % 4 == 0 && TokenBoxes::WIDTH == 128);
 // Waits for the next stage, and returns the descriptor of its tokens.
 DEVICE u32 wait_for_tokens(const Consumer& own) {
     own.ring.wait_full();
-    if (GATED) fence_proxy_async();  // cp.async gathered the tokens as ordinary stores would
+    if (Tokens::ARE_GATHERED) fence_proxy_async();  // cp.async gathered the tokens as ordinary stores would
     return wgmma_descriptor(own.shared.tokens[own.ring.slot].bytes);
 }
 

@@ -37,9 +37,10 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
 #pragma unroll
             for (int at = 0; at < RUNS * TILES * 2; ++at) {
                 const int r = at / 2 / TILES, i = at / 2 % TILES, half = at % 2;
-                runs[r][i][half] = {
-                    load_run(own.shared.weights[ring.slot], tile_row_of(own.warp_n, i, half, quad()), k_of(r)),
-                    scales[i][half].raw(own.shared.scales[ring.slot], own.weight, stage, k_of(r), in_quad() * RUN_K)};
+                const RawScale raw = scales[i][half].with_zero(own.shared.scales[ring.slot], own.weight, stage, k_of(r),
+                                                               in_quad() * RUN_K);
+                const u32 row = tile_row_of(own.warp_n, i, half, quad());
+                runs[r][i][half] = {load_run(own.shared.weights[ring.slot], row, k_of(r)), raw.scale, raw.zero};
             }
             multiply_runs<COUNT, TRIES_QUICK>(sums, runs, [&](int r, int j, int piece) {
                 const u32 place = TokenBoxes::place(quad(), 2 * (in_quad() * RUN_K + 8 * piece), 2 * k_of(r));

@@ -4,23 +4,28 @@
 
 constexpr int TURNS = STAGE_K / 64 * TILES;
 constexpr bool LOADS_AHEAD = {{ plan.spare_registers >= 40 }};
+constexpr int OWN_K = SCALE_DEPTH < 64 ? 16 : 0;  // how far apart the lanes of a quad look for their scales
 static_assert(!SCALES_SUMS);
 
 // Lane t of each quad has the factors for step t.
-template <bool QUICK> DEVICE void scale_fragments(u32 (&a)[4][4], u32 top, u32 bottom) {
-    const u32 own = Format::factors<QUICK>(top, bottom);
-    u32 factors = 0;
+template <bool QUICK> DEVICE void scale_fragments(u32 (&a)[4][4], RawScale top, RawScale bottom) {
+    const PairFactors<QUICK> own(top, bottom);
+    PairFactors<QUICK> now = own;
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
-        if (Format::SCALES_VALUES && 16 * step % SCALE_DEPTH == 0) factors = shuffle(own, lane() & ~3 | step);
+        if (Format::SCALES_VALUES && SCALE_DEPTH < 64 && 16 * step % SCALE_DEPTH == 0) {
+            now.factors = shuffle(own.factors, lane() & ~3 | step);
+            if (HAS_ZEROS) now.offsets = shuffle(own.offsets, lane() & ~3 | step);
+        }
 #pragma unroll
-        for (int r = 0; r < 4; ++r) a[step][r] = Format::scaled<QUICK>(a[step][r], in_both_halves(factors, r % 2));
+        for (int r = 0; r < 4; ++r) a[step][r] = now.apply(a[step][r], r % 2);
     }
 }
 
 // `raw` has each turn's scales for the two halves of its tile.
 template <int COUNT, bool QUICK, class LoadScales>
-DEVICE void multiply_stage(Sums& sums, const Consumer& own, u32 tokens, u32 (&raw)[TURNS][2], LoadScales load_scales) {
+DEVICE void multiply_stage(Sums& sums, const Consumer& own, u32 tokens, RawScale (&raw)[TURNS][2],
+                           LoadScales load_scales) {
     Picked<4> picked[TURNS];
     const auto load_turn = [&](int turn) {
         picked[turn].load(own, turn % TILES, turn / TILES * 64);
@@ -56,18 +61,19 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
 #pragma unroll 1
     for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
         const u32 tokens = wait_for_tokens(own);
-        u32 raw[TURNS][2];
+        RawScale raw[TURNS][2];
         const auto load_scales = [&](int turn) {
 #pragma unroll
             for (int half = 0; half < 2; ++half)
-                raw[turn][half] = scales[turn % TILES][half].raw(own.shared.scales[ring.slot], own.weight, stage,
-                                                                 turn / TILES * 64, 16 * in_quad());
+                raw[turn][half] = scales[turn % TILES][half].with_zero(own.shared.scales[ring.slot], own.weight, stage,
+                                                                       turn / TILES * 64, OWN_K * in_quad());
         };
         // One vote serves the whole stage, since a branch in each turn would keep the turns from overlapping.
         if constexpr (Format::HAS_QUICK && COUNT <= 12 && LOADS_AHEAD) {
             u32 all_bits = 0;
 #pragma unroll
-            for (int turn = 0; turn < TURNS; ++turn) load_scales(turn), all_bits |= raw[turn][0] | raw[turn][1];
+            for (int turn = 0; turn < TURNS; ++turn)
+                load_scales(turn), all_bits |= raw[turn][0].scale | raw[turn][1].scale;
             if (ballot(!Format::is_quick(all_bits))) multiply_stage<COUNT, false>(sums, own, tokens, raw, [](int) {});
             else multiply_stage<COUNT, true>(sums, own, tokens, raw, [](int) {});
         } else {

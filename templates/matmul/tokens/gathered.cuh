@@ -2,6 +2,7 @@
 /*% include "matmul/tokens/scales.cuh" %*/
 
 struct Tokens {
+    static constexpr bool ARE_GATHERED = true;
     const u8* values;
     i64 stride;  // in bytes
     const int* rows;

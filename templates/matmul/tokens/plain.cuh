@@ -2,6 +2,7 @@
 /*% include "matmul/tokens/scales.cuh" %*/
 
 struct Tokens {
+    static constexpr bool ARE_GATHERED = false;
     TensorMap map;
     int box_rows;
     TokenScales scales;

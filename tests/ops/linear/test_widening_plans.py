@@ -5,13 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from calls import on_gpu, twin
-from layer_calls import EXPERT_FORMS, checked
+from calls import twin
+from layer_calls import EXPERT_FORMS, checked, swizzled
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.gpus import GPUS
 from sm12x_gemm.core import planner, runtime, survey
 from sm12x_gemm.ops.linear import costs
+from sm12x_gemm.ops.matmul.activation import ACTIVATIONS
 from sm12x_gemm.prewarm.calls import linear_problems, moe_problems
 from sm12x_gemm.weights.schemes import SCHEMES
 
@@ -60,9 +61,36 @@ def random_case(draw, device):
     return testing.moe(tokens, 3, 2, *sizes, device, EXPERT_FORMS[name], **options)
 
 
-@pytest.mark.parametrize("seed", [seed if seed < 24 else on_gpu(seed) for seed in range(80)])
-def test_any_plan_is_right(seed, device, launches, monkeypatch):
-    case, chosen = random_case(draw := random.Random(seed), device), []
+def random_case_in_16_bits(draw, device):
+    """The weights whose tokens are never quantised: integers, fp16, and NVFP4 that is ragged or swizzled."""
+    tokens, kind = (
+        draw.choice([1, 5, 13, 17, 30, 70, 150]),
+        draw.choice(["int4"] * 4 + ["int8", "nvfp4"] * 2 + ["fp16"]),
+    )
+    dtype = torch.float16 if kind == "fp16" or draw.random() < 0.3 else torch.bfloat16
+    form = SCHEMES[draw.choice([name for name in SCHEMES if name.startswith(kind)])]
+    form = form.for_tokens(draw.choice([dtype, dtype, dtype, torch.float32, torch.float16]))
+    step = max(form.k_multiple, form.format.expert_multiple)
+    if draw.random() < 0.4:
+        sizes = step * draw.randint(1, 640 // step), step * draw.randint(1, 256 // step)
+        return testing.moe(tokens, 3, 2, *sizes, device, form, dtype=dtype, activation=draw.choice(ACTIVATIONS))
+    k = draw.choice([step * draw.randint(1, 1280 // step), 1024])
+    case = testing.linear(tokens, draw.choice([67, 264]), k, device, form, dtype=dtype, bias=torch.float32)
+    if kind == "nvfp4" and draw.random() < 0.6:
+        case.weight = case.weight[0], swizzled(case.weight[1]), case.weight[2]
+    return case
+
+
+SEEDS = [(random_case, seed, seed < 16) for seed in range(80)]
+SEEDS += [(random_case_in_16_bits, seed, seed < 8) for seed in range(100)]
+
+
+@pytest.mark.parametrize(
+    ("make", "seed"),
+    [pytest.param(make, seed, marks=[] if on_cpu else pytest.mark.gpu) for make, seed, on_cpu in SEEDS],
+)
+def test_any_plan_is_right(make, seed, device, launches, monkeypatch):
+    case, chosen = make(draw := random.Random(seed), device), []
     for every in plans_of(case):
         kernel = draw.choice(sorted({plan.kernel for plan in every}))
         chosen.append(draw.choice([plan for plan in every if plan.kernel == kernel]))
