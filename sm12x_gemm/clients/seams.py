@@ -4,6 +4,7 @@ Whatever is not as the plugin expects raises ChangedSeamError, with a message th
 """
 
 import dataclasses
+import hashlib
 import inspect
 import pkgutil
 import re
@@ -11,7 +12,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from torch import Tensor
@@ -26,6 +27,12 @@ class ChangedSeamError(Exception):
     """The engine differs from the one that the plugin was written for."""
 
 
+@cache
+def digest(code: Any) -> str:
+    """Of a function's or a class's text."""
+    return hashlib.sha256(inspect.getsource(inspect.unwrap(code)).encode()).hexdigest()[:12]
+
+
 @dataclass(frozen=True, slots=True)
 class Seam:
     """A function or class of the engine's.
@@ -34,11 +41,13 @@ class Seam:
         target: Where it is, as "package.module:Class.member".
         parameters: The names of its parameters, with ", " between them. None accepts any.
         hook: What runs in its place once it is hooked. It gets the engine's function, and then the call's arguments.
+        sources: For code that the plugin repeats or relies on line by line, the `digest` of each text that was read.
     """
 
     target: str
     parameters: str | None = None
     hook: Callable[..., Any] | None = None
+    sources: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return self.target.replace(":", ".")
@@ -51,13 +60,15 @@ class Seam:
         return True
 
     def find(self) -> Any:
-        """The engine's object, once its parameters have been checked."""
+        """The engine's object, once its parameters and its source have been checked."""
         try:
             found = pkgutil.resolve_name(self.target)
         except (ImportError, AttributeError) as error:
             raise ChangedSeamError(f"{self} cannot be found: {error}") from None
         if self.parameters is not None and (now := ", ".join(inspect.signature(found).parameters)) != self.parameters:
             raise ChangedSeamError(f"{self} takes ({now}), but ({self.parameters}) was expected")
+        if self.sources and (now := digest(found)) not in self.sources:
+            raise ChangedSeamError(f"{self} has a source that has not been read: {now}")
         return found
 
     def member(self, name: str, parameters: str) -> "Seam":
