@@ -6,7 +6,7 @@ import os
 import re
 import shlex
 import subprocess
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 
 import platformdirs
@@ -19,9 +19,12 @@ CACHE = platformdirs.user_cache_path("sm12x-gemm-tests")
 COMPILER = shlex.split(os.environ.get("CXX", "g++"))
 FLAGS = ["-std=c++17", "-shared", "-fPIC", "-pipe", "-fvisibility=hidden", "-fno-strict-aliasing", "-ffp-contract=off"]
 # A fortified longjmp refuses to change stacks.
-SIMULATOR_FLAGS = ["-O3", "-fopenmp-simd", "-U_FORTIFY_SOURCE", f"-I{HERE}", "-ldl", "-lrt"]
+SIMULATOR_FLAGS = ["-O3", "-march=native", "-U_FORTIFY_SOURCE", f"-I{HERE}", "-ldl", "-lrt"]
+SIMULATOR_FLAGS += ["-fno-semantic-interposition", "-fno-math-errno"]
 CHECKS = "alignment,bounds,signed-integer-overflow,integer-divide-by-zero,shift-exponent"
-KERNEL_FLAGS = ["-O0", "-g1", "-w", "-fno-exceptions", "-nostdlib", f"-fsanitize={CHECKS}", f"-I{HERE}"]
+KERNEL_FLAGS = ["-O0", "-w", "-fno-exceptions", "-fno-plt", "-nostdlib", f"-fsanitize={CHECKS}", f"-I{HERE}"]
+# Line numbers and a message for each check nearly double a build's time, so only a kernel that has faulted gets them.
+QUICK_FLAGS, EXPLAINING_FLAGS = ["-fsanitize-undefined-trap-on-error"], ["-g1"]
 
 
 def _build(name, text, flags, headers=""):
@@ -57,17 +60,22 @@ def simulator():
 class Kernel:
     """A rendered kernel, unchanged but for its PTX wrappers."""
 
-    def __init__(self, source):
+    def __init__(self, source, flags=QUICK_FLAGS):
         wrappers = render("common/ptx.cuh")
         if source.text.count(wrappers) != 1:
             raise ValueError(f"{source.entry} must include ptx.cuh exactly once")
         host_wrappers = f'#define HOST_SM12X {int(source.arch.startswith("sm_12"))}\n#include "ptx.h"\n'
-        self.name = source.entry
+        self.source, self.name = source, source.entry
         self.text = f"{source.text.replace(wrappers, host_wrappers)}\nHOST_ENTRY({source.entry})\n"
-        self.path = _build(self.name, self.text, [*KERNEL_FLAGS, str(_simulator_path())])
+        self.path = _build(self.name, self.text, [*KERNEL_FLAGS, *flags, str(_simulator_path())])
         library = ctypes.CDLL(str(self.path))
         self.entry = ctypes.cast(library.host_entry, ctypes.c_void_p)
         self.params_bytes, self.params_alignment = (ctypes.c_int * 2).in_dll(library, "host_params_layout")
+
+    @cached_property
+    def explaining(self):
+        """The same kernel, built to say which check failed and where."""
+        return Kernel(self.source, EXPLAINING_FLAGS)
 
     def explain(self, report):
         """Replaces the code offsets in a report of the simulator's with the kernel's source lines."""

@@ -124,7 +124,10 @@ class HostDevice:
         shape = grid, threads, smem_bytes, cluster
         launch = Launch(kernel.entry, aligned, ctypes.addressof(regions), len(regions), *shape, self.seconds)
         if report := simulator().host_launch(ctypes.byref(launch)):
-            raise KernelFault(kernel.explain(report.decode()))
+            launch.entry = kernel.explaining.entry
+            again = simulator().host_launch(ctypes.byref(launch))
+            # The first run may have changed the kernel's own inputs, so that the second does not fault.
+            raise KernelFault(kernel.explaining.explain(again.decode()) if again else kernel.explain(report.decode()))
 
         for tensor, record in self._watched:
             flags, width = torch.from_numpy(reads[tensor.untyped_storage().data_ptr()]), tensor.element_size()

@@ -7,23 +7,25 @@ namespace host {
 struct FloatType { int exponent, mantissa; u32 largest; };
 constexpr FloatType FP4{2, 1, 0x7}, FP8{4, 3, 0x7E}, HALF{5, 10, 0x7BFF}, BFLOAT{8, 7, 0x7F7F};
 
-float decode(FloatType type, u32 code) {
+inline double power_of_two(int exponent) { return __builtin_bit_cast(double, u64(exponent + 1023) << 52); }
+
+inline float decode(FloatType type, u32 code) {
     const int bits = type.exponent + type.mantissa, bias = (1 << (type.exponent - 1)) - 1;
     const u32 magnitude = code & ((1 << bits) - 1), one = 1 << type.mantissa, fraction = magnitude % one;
     const int exponent = magnitude / one;
-    float value = ldexp(exponent ? one + fraction : fraction, std::max(exponent, 1) - bias - type.mantissa);
+    float value = (exponent ? one + fraction : fraction) * power_of_two(std::max(exponent, 1) - bias - type.mantissa);
     if (magnitude > type.largest) value = fraction ? NAN : INFINITY;
     return code >> bits & 1 ? -value : value;
 }
 
 // Rounds to nearest even. What is too large gets the code `overflow`.
-u32 encode(FloatType type, float value, u32 overflow) {
+inline u32 encode(FloatType type, float value, u32 overflow) {
     const int bits = type.exponent + type.mantissa, lowest = 2 - (1 << (type.exponent - 1));
     if (std::isnan(value)) return (1 << bits) - 1;
     u32 code = overflow;
     if (std::isfinite(value)) {
-        const int exponent = std::max(ilogbf(value), lowest);
-        code = ((exponent - lowest) << type.mantissa) + lrint(ldexp(fabs(double(value)), type.mantissa - exponent));
+        const int exponent = std::max(int(as_bits(value) >> 23 & 255) - 127, lowest);
+        code = ((exponent - lowest) << type.mantissa) + lrint(fabs(value) * power_of_two(type.mantissa - exponent));
     }
     return u32(std::signbit(value)) << bits | std::min(code, overflow);
 }
@@ -61,7 +63,7 @@ inline void unpack(Format format, u32 word, float* to, int step) {
     }
 }
 
-double ue8m0(u32 byte) { return byte == 255 ? NAN : __builtin_bit_cast(double, u64(byte + 1023 - 127) << 52); }
+double ue8m0(u32 byte) { return byte == 255 ? NAN : power_of_two(int(byte) - 127); }
 
 double ue4m3(u32 byte) {
     if (byte & 128) FAIL("a ue4m3 scale has its top bit set: %#04x", byte);
@@ -73,27 +75,29 @@ void mma(Format a_format, Format b_format, float* d, const u32* a, const u32* b,
     warp_wide("mma", mine, [=](Operands** lanes) {
         const int per_word = a_format == E2M1 ? 8 : a_format == BF16 || a_format == F16 ? 2 : a_format == TF32 ? 1 : 4;
         const int depth = 8 * per_word;
-        float rows[16][64], columns[64][8];
+        using Row = float __attribute__((vector_size(32)));
+        float rows[16][64];
+        Row columns[64];
         for (int lane = 0; lane < 32; ++lane)
             for (int half = 0; half < 2; ++half) {
                 const int g = lane / 4, t = lane % 4, k = half * depth / 2 + per_word * t;
                 unpack(a_format, lanes[lane]->a[2 * half], &rows[g][k], 1);
                 unpack(a_format, lanes[lane]->a[2 * half + 1], &rows[g + 8][k], 1);
-                unpack(b_format, lanes[lane]->b[half], &columns[k][g], 8);
+                unpack(b_format, lanes[lane]->b[half], reinterpret_cast<float*>(&columns[k]) + g, 8);
             }
         // Byte i of a scale word serves the i-th run of k.
         const int run = fp8_scales ? 16 : 32;
         for (int start = 0; start < depth; start += run) {
             const auto scale = [&](u32 word) { return (fp8_scales ? ue4m3 : ue8m0)(word >> start / run * 8 & 255); };
-            float sums[16][8] = {};
+            Row sums[16] = {};
             for (int k = start; k < std::min(start + run, depth); ++k)
-                for (int r = 0; r < 16; ++r)
-#pragma omp simd
-                    for (int n = 0; n < 8; ++n) sums[r][n] += rows[r][k] * columns[k][n];
+#pragma GCC unroll 16
+                for (int r = 0; r < 16; ++r) sums[r] += rows[r][k] * columns[k];
             double column_scales[8];
             for (int n = 0; n < 8; ++n) column_scales[n] = scale(lanes[4 * n]->sfb);
             for (int r = 0; r < 16; ++r) {
                 const double row_scale = scale(lanes[4 * (r % 8) + r / 8]->sfa);
+#pragma GCC unroll 8
                 for (int n = 0; n < 8; ++n)
                     lanes[4 * (r % 8) + n / 2]->d[2 * (r / 8) + n % 2] += sums[r][n] * row_scale * column_scales[n];
             }

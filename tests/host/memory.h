@@ -5,7 +5,7 @@ namespace host {
 constexpr u8 POISON = 0xFF;  // NaN in every type that has one
 u64 now;                     // orders touches and fences
 
-bool is_poison(const u8* p, u64 bytes) { return std::all_of(p, p + bytes, [](u8 byte) { return byte == POISON; }); }
+bool is_poison(const u8* p, u64 bytes) { return !bytes || (*p == POISON && !memcmp(p, p + 1, bytes - 1)); }
 
 // ---- Global memory
 
@@ -72,19 +72,19 @@ void check_fenced(const char* what, long offset, long bytes) {
 void cp_async(void* to, const void* from, int bytes, int read_bytes) {
     shared_offset("cp_async", to, bytes, bytes);
     if (read_bytes) check_load(from, read_bytes, bytes);
-    for (int i = 0; i < bytes; ++i)
-        self->copied_bytes.push_back({static_cast<u8*>(to) + i, i < read_bytes ? static_cast<const u8*>(from)[i] : 0});
+    self->copies.push_back({to, bytes, {}});
+    if (read_bytes) memcpy(self->copies.back().data, from, std::min(read_bytes, bytes));
     memset(to, POISON, bytes);
 }
 
 // Or until it waits for their group.
 void cp_async_wait(int pending) {
-    auto& bytes = self->copied_bytes;
+    auto& copies = self->copies;
     auto& ends = self->group_ends;
     if (int(ends.size()) <= pending) return;
     const size_t landed = ends[ends.size() - pending - 1];
-    for (size_t i = 0; i < landed; ++i) *bytes[i].first = bytes[i].second;
-    bytes.erase(bytes.begin(), bytes.begin() + landed);
+    for (size_t i = 0; i < landed; ++i) copies[i].land();
+    copies.erase(copies.begin(), copies.begin() + landed);
     ends.erase(ends.begin(), ends.end() - pending);
     for (size_t& end : ends) end -= landed;
 }
@@ -235,11 +235,11 @@ int atomic_add_shared(int* p, int value) {
     return (*p += value) - value;
 }
 
-void cp_async_commit() { self->group_ends.push_back(self->copied_bytes.size()); }
+void cp_async_commit() { self->group_ends.push_back(self->copies.size()); }
 
 void cp_async_arrive(Mbarrier* bar) {
-    for (const auto& [place, byte] : self->copied_bytes) *place = byte;
-    self->copied_bytes.clear();
+    for (const AsyncCopy& copy : self->copies) copy.land();
+    self->copies.clear();
     mbarrier_arrive(bar);
 }
 

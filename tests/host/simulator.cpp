@@ -44,10 +44,10 @@ void start_block(int rank, int index) {
     // Thread 0 usually sets things up, so it starts last.
     for (int i = 0; i < launch.threads; ++i) {
         Thread& thread = threads[rank * launch.threads + i];
-        memcpy(thread.context, thread.start, sizeof(jmp_buf));
+        memcpy(thread.context, thread.start, sizeof thread.start);
         thread.block = &block, thread.warp = &block.warps[i / 32], thread.index = i;
         thread.may_use_global = thread.may_load = false, thread.waits_in = nullptr;
-        thread.copied_bytes.clear(), thread.group_ends.clear();
+        thread.copies.clear(), thread.group_ends.clear();
         ready.push_back(&thread);
     }
 }

@@ -43,14 +43,21 @@ struct Block {
     std::vector<Touch> touches;
 };
 
+struct AsyncCopy {
+    void* to;
+    int bytes;
+    u8 data[16];
+    void land() const { memcpy(to, data, bytes); }
+};
+
 struct Thread {
-    jmp_buf start, context;
+    void *start[5], *context[5];  // as __builtin_setjmp fills them
     Block* block;
     Warp* warp;
     int index;
     bool may_use_global, may_load;
-    std::vector<std::pair<u8*, u8>> copied_bytes;  // by cp_async, and not yet landed
-    std::vector<size_t> group_ends;                // where each of cp_async_commit's groups ends among those
+    std::vector<AsyncCopy> copies;   // by cp_async, and not yet landed
+    std::vector<size_t> group_ends;  // where each of cp_async_commit's groups ends among those
     const char* waits_in;  // null unless it is waiting
     const void* waits_on;
 };
@@ -84,13 +91,13 @@ void say_where() {
     _longjmp(failure, 1);
 }
 
-// ---- Fibers. _setjmp and _longjmp switch them with no system call, on any processor.
+// ---- Fibers. The compiler's own setjmp and longjmp switch them in a few instructions, on any processor.
 
 [[noreturn]] void enter(Thread* thread) {
     self = thread;
     if (!thread) _longjmp(scheduler, 1);
     threadIdx.x = thread->index, blockIdx.x = thread->block->index;
-    _longjmp(thread->context, 1);
+    __builtin_longjmp(thread->context, 1);
 }
 
 [[noreturn]] void enter_next() {
@@ -103,7 +110,7 @@ void say_where() {
 // Returns once something has put this thread in `ready`.
 void suspend(const char* instruction, const void* object) {
     self->waits_in = instruction, self->waits_on = object;
-    if (!_setjmp(self->context)) enter_next();
+    if (!__builtin_setjmp(self->context)) enter_next();
     if (reporting_deadlock) say_where(), enter(nullptr);
     self->waits_in = nullptr;
 }
@@ -138,7 +145,7 @@ void check_block_exit(Block& block);
 
 // A fiber's first frame never returns, so `start` can begin it afresh, even after a fault.
 void fiber_main() {
-    if (!_setjmp(self->start)) enter(nullptr);
+    if (!__builtin_setjmp(self->start)) enter(nullptr);
     launch.entry(launch.params);
     for (Barrier* barrier : {&self->warp->sync, &self->block->sync, &cluster_barrier})
         if (--barrier->expected == int(barrier->waiting.size())) release(*barrier);
