@@ -64,6 +64,7 @@ u32 shuffle(u32 value, int lane);
 u32 shuffle_xor(u32 value, int mask);
 u32 ballot(bool vote);
 u32 warp_sum(u32 value);
+u32 warp_max(u32 value);
 bool elect();
 void sync_warp();
 void sync_block();
@@ -113,6 +114,7 @@ template <int N> DEVICE Words<N> load_once(const Words<N>* p) { return load(p); 
 DEVICE void add_to_pair(float* p, const float (&values)[2]) {
     host::check_store(p, 8, 8), p[0] += values[0], p[1] += values[1];
 }
+DEVICE void fence_device() {}
 DEVICE void release_tensor_maps() {}
 DEVICE void acquire_tensor_map(const TensorMap* map) { host::check_load(map, 128, 64); }
 template <class T> DEVICE T load_from_l2(const T* p) { return load(p); }

@@ -229,5 +229,14 @@ u32 warp_sum(u32 value) {
     return value;
 }
 
+u32 warp_max(u32 value) {
+    warp_wide("warp_max", value, [](u32** lanes) {
+        u32 largest = 0;
+        for (int i = 0; i < 32; ++i) largest = std::max(largest, *lanes[i]);
+        for (int i = 0; i < 32; ++i) *lanes[i] = largest;
+    });
+    return value;
+}
+
 // PTX does not say which lane, so no kernel may count on lane 0.
 bool elect() { return ballot(true) && threadIdx.x % 32 == 19; }
