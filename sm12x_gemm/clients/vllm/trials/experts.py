@@ -5,19 +5,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map
 
 from .... import reference
 from ....core import runtime
 from ....prewarm.trials import EXPERTS, HIDDEN, TOP_K, WIDTH
-from ....weights.schemes import SCHEMES
+from ....weights.layouts import Layout
+from ....weights.weight import Weight
+from ...experts import HALVES, unloaded_weights
 from ...seams import Seam
+from ..expert_adapters import GPT_OSS, Adapter
 from ..model import LAYERS, Model
-from . import throwaway
+from . import checkpoints, throwaway
 
 FACTORY = Seam(f"{LAYERS}.fused_moe:FusedMoEFactory")
-# Each projection's shape, and the size of its values.
-PROJECTIONS = {"gate_proj": (WIDTH, HIDDEN, 1.0), "up_proj": (WIDTH, HIDDEN, 2.0), "down_proj": (HIDDEN, WIDTH, 1.0)}
 SHARE = 0.25
+
+Projection = tuple[dict[str, Tensor], Weight]  # a checkpoint's tensors by their names' ends, and what they stand for
 
 
 class _SharedExpert(torch.nn.Module):
@@ -25,58 +29,109 @@ class _SharedExpert(torch.nn.Module):
         return x * SHARE
 
 
-def _stacked(checkpoint: dict[tuple[int, str], dict[str, Tensor]], *projections: str) -> tuple[Tensor, ...]:
-    """A weight of `moe`, laid out here and not by vLLM's loader."""
+def _stacked(experts: list[list[Any]]) -> Any:
+    """Each expert's parts, which are tensors or Weights, as `moe` takes them. vLLM's loader has no part in this."""
 
-    def of_expert(expert: int, ending: str) -> Tensor:
-        parts = [checkpoint[expert, projection][ending] for projection in projections]
-        return torch.cat(parts) if parts[0].dim() else torch.stack(parts).squeeze(0)
+    def joined(*parts: Tensor | None) -> Tensor | None:
+        tensors = [each for each in parts if each is not None]
+        if not tensors:
+            return None
+        return torch.cat(tensors) if tensors[0].dim() else torch.stack(tensors).squeeze(0)
 
-    endings = checkpoint[0, projections[0]]
-    return tuple(torch.stack([of_expert(expert, ending) for expert in range(EXPERTS)]) for ending in endings)
+    whole = [tree_map(joined, *parts) for parts in experts]
+    return tree_map(lambda *each: None if each[0] is None else torch.stack(each), *whole)
+
+
+def _checkpoint(draws: throwaway.Draws, tiny: Any, adapter: Adapter) -> dict[str, list[list[Projection]]]:
+    """For each half and expert, its projections."""
+    method = tiny.quant_method
+    layout = adapter.layout(method, tiny)
+    assert isinstance(layout, Layout)
+    like = adapter.scheme.on_meta((HIDDEN, WIDTH)) if adapter.scheme else unloaded_weights(tiny, layout)["w2"]
+    is_float = getattr(method, "uses_meta_device", False) or getattr(tiny, "quantizes_on_load", False)
+    stored = adapter.in_checkpoint(method) if adapter.in_checkpoint else layout
+
+    def projection(n: int, k: int, size: float) -> Projection:
+        if is_float:
+            matrix, weight = checkpoints.drawn_exactly(draws, like, n, k, size)
+            tensors = {"weight": matrix.to(tiny.params_dtype)}
+        else:
+            tensors, weight = checkpoints.drawn(draws, stored, like, n, k, size)
+        bias = {"bias": draws.normal(n).to(tiny.params_dtype)} if tiny.moe_config.has_bias else {}
+        return tensors | bias, weight
+
+    # The up rows are larger than the gate rows, so a swap shows.
+    sizes = (1.0, 2.0)[: tiny.moe_config.w13_num_shards]
+    return {
+        "w13": [[projection(WIDTH, HIDDEN, size) for size in sizes] for _ in range(EXPERTS)],
+        "w2": [[projection(HIDDEN, WIDTH, 1.0)] for _ in range(EXPERTS)],
+    }
+
+
+def _load(layer: Any, adapter: Adapter, checkpoint: dict[str, list[list[Projection]]]) -> None:
+    tiny = layer.routed_experts
+    if adapter.method == GPT_OSS:  # its checkpoints stack the experts, and its model hands those tensors over whole
+        for half in HALVES:
+            for ending, tensor in _stacked([[tensors for tensors, _ in each] for each in checkpoint[half]]).items():
+                parameter = getattr(tiny, name := f"{half}_{ending}")
+                parameter.weight_loader(parameter, tensor, weight_name=name, shard_id=None, expert_id=None)
+        return
+    names = {"w13": (tiny.ckpt_gate_proj_name, tiny.ckpt_up_proj_name), "w2": (tiny.ckpt_down_proj_name,)}
+    named = [
+        (f"{expert}.{name}.{ending}", tensor)
+        for half in HALVES
+        for expert, projections in enumerate(checkpoint[half])
+        for name, (tensors, _) in zip(names[half], projections, strict=False)
+        for ending, tensor in tensors.items()
+    ]
+    list(layer.load_weights(named))
+
+
+def _build(real: Any) -> Any:
+    return FACTORY.find()(
+        num_experts=EXPERTS,
+        top_k=TOP_K,
+        hidden_size=HIDDEN,
+        intermediate_size=WIDTH,
+        renormalize=True,
+        activation=real.activation.value,
+        swiglu_limit=real.swiglu_limit,
+        swiglu_alpha=real.swiglu_alpha,
+        swiglu_beta=real.swiglu_beta,
+        has_bias=real.moe_config.has_bias,
+        ckpt_names=(real.ckpt_gate_proj_name, real.ckpt_down_proj_name, real.ckpt_up_proj_name),
+        routed_experts_cls=type(real),
+        shared_experts=_SharedExpert(),
+        quant_config=real.quant_config,
+        prefix=real.layer_name,
+        tp_size=1,
+        dp_size=1,
+        pcp_size=1,
+    )
 
 
 def run(
-    model: Model, real: Any, form: str, quantize_input: Any, take: Callable[[Any], None]
+    model: Model, real: Any, adapter: Adapter, activation: str, quantize_input: Any, take: Callable[[Any], None]
 ) -> list[tuple[Tensor, Tensor]]:
-    """A layer like `real`, whose weights are in `form`. `take` moves its routed experts onto this library."""
+    """A layer like `real`. `take` moves its routed experts onto this library."""
     draws, limit, device = throwaway.Draws(), real.swiglu_limit, runtime.current_device()
-    checkpoint = {
-        (expert, projection): draws.weight(SCHEMES[form], *sizes)
-        for expert in range(EXPERTS)
-        for projection, sizes in PROJECTIONS.items()
-    }
-    # Any limit must cut some values off. Token t prefers experts t and t + 1, so that every expert is used.
-    x = draws.tokens(min(limit or 1.0, 16.0))
-    with torch.device("cpu"):
-        logits = torch.stack([torch.tensor([2.0, 1.5, 0, -1]).roll(token) for token in range(len(x))]).bfloat16()
-        weights, ids = logits.float().topk(TOP_K)
-        w13, w2 = _stacked(checkpoint, "gate_proj", "up_proj"), _stacked(checkpoint, "down_proj")
-        routed = reference.moe(x, w13, w2, ids, weights.softmax(-1), swiglu_limit=limit, quantize_input=quantize_input)
-
     with throwaway.configuration(model) as config:
-        layer = FACTORY.find()(
-            num_experts=EXPERTS,
-            top_k=TOP_K,
-            hidden_size=HIDDEN,
-            intermediate_size=WIDTH,
-            renormalize=True,
-            swiglu_limit=limit,
-            shared_experts=_SharedExpert(),
-            quant_config=real.quant_config,
-            prefix=real.layer_name,
-            tp_size=1,
-            dp_size=1,
-            pcp_size=1,
-        )
+        layer = _build(real)
         throwaway.require_same_method(layer.routed_experts, real)
+        with torch.device("cpu"):
+            checkpoint = _checkpoint(draws, layer.routed_experts, adapter)
+            # Any limit must cut some values off. Token t prefers experts t and t + 1, so that every expert is used.
+            x = draws.tokens(min(limit or 1.0, 16.0)).to(model.dtype)
+            logits = torch.stack([torch.tensor([2.0, 1.5, 0, -1]).roll(token) for token in range(len(x))]).to(x.dtype)
+            weights, ids = logits.float().topk(TOP_K)
+            w13, w2 = (_stacked([[weight for _, weight in each] for each in checkpoint[half]]) for half in HALVES)
+            options = {"activation": activation, "swiglu_limit": limit, "quantize_input": quantize_input} | {
+                f"{half}_bias": _stacked([[tensors.get("bias") for tensors, _ in each] for each in checkpoint[half]])
+                for half in HALVES
+            }
+            routed = reference.moe(x, w13, w2, ids, weights.softmax(-1), **options)
         take(layer.routed_experts)
-        named = [
-            (f"{expert}.{projection}.{ending}", tensor)
-            for (expert, projection), tensors in checkpoint.items()
-            for ending, tensor in tensors.items()
-        ]
-        list(layer.load_weights(named))
+        _load(layer, adapter, checkpoint)
         throwaway.finish_loading(model, layer)
         with throwaway.forward_pass(config):
             return [(layer(x.to(device, copy=True), logits.to(device)), routed.float() + x.float() * SHARE)]
