@@ -27,6 +27,22 @@ from sm12x_gemm.reference.attention import read_keys, softmax_of_row
 # Their warm-up imports CuTe DSL.
 V4_WITHOUT_COMPRESSORS = V4 | {"num_hidden_layers": 2, "compress_ratios": [0, 0]}
 V4_ONE_LAYER = V4 | {"num_hidden_layers": 1, "compress_ratios": [4]}
+V41 = V4 | {
+    "architectures": ["DeepseekV41ForCausalLM"],
+    "model_type": "deepseek_v41",
+    "compress_ratios": [0, 2, 1],
+    "kv_source_layer_ids": [1, 2],
+    "index_source_layer_ids": [1, 2],
+    "sliding_window": 128,
+}
+GLM53 = GLM | {
+    "architectures": ["Glm5NextForCausalLM"],
+    "model_type": "glm5_next_text",
+    "qk_rope_head_dim": 0,
+    "layer_types": ["deepseek_sparse_attention"],
+    "mlp_layer_types": ["dense"],
+    "pad_token_id": 0,
+}
 
 
 def new_cache(layer, rows, width, device, padding=0):
@@ -208,7 +224,7 @@ def test_the_top_k(load, loaded_plans, launches):
 def test_a_working_flashinfer_is_replaced_only_when_asked(load, monkeypatch, options, said):
     monkeypatch.setattr(flashinfer, "has_flashinfer_sparse_mla_sm120_config", lambda heads, width: True)
     assert said in load(V4_ONE_LAYER, **options).line
-    assert (our_attention.V4_HOOKS[0].target in seams.live) == (said == ", attention,")
+    assert (our_attention.V4_HOOKS["deepseek_v4"][0].target in seams.live) == (said == ", attention,")
 
 
 @pytest.mark.parametrize("flashinfer_works", [True, False])
@@ -258,6 +274,18 @@ def test_every_part_passes_its_trial(request, untested, launches, fields, start,
     assert {"attention", "topk"} <= {plan.template.partition("/")[0] for plan in launches}
     registered = loaded.config.compilation_config.static_forward_context.values()
     assert set(registered) <= set(loaded.model.modules())
+
+
+@pytest.mark.parametrize(
+    ("fields", "layout"), [(GLM53, "v32"), (V41, "v4"), (V41, "v41")], ids=["glm53", "v41", "v41 with its own keys"]
+)
+def test_the_newest_models_pass_their_trials(load, untested, without_repacking, monkeypatch, launches, fields, layout):
+    """vLLM writes the keys there, so this also shows that they are read as it stores them."""
+    if layout == "v41":
+        monkeypatch.setattr(str(our_attention.HAS_V41_KEYS), lambda: True)
+    line = load(fields, variables={"SM12X_GEMM_DISABLE": "moe, linear, bf16_linear, mhc"}).line
+    assert "runs attention, topk" in line
+    assert {(plan.layout, plan.dim) for plan in launches if plan.kernel == "attention"} == {(layout, 512)}
 
 
 def keys_in_another_order(patch):

@@ -11,18 +11,21 @@ from typing import Any
 from torch import Tensor
 
 from ...ops.attention.calls import flash_mla_with_kvcache
-from ...ops.attention.problem import VALUE_DIM, AttentionProblem
+from ...ops.attention.problem import VALUE_DIM, AttentionProblem, format_name
 from .. import alias, kernels, seams
 from ..parts import Part, Trial, first, named_backend
 from ..seams import Seam
 from .model import Model, capability
 from .trials import attention as trial
 
-MODEL_TYPES = ("deepseek_v32", "glm_moe_dsa", "deepseek_v4")
+V32_TYPES = ("deepseek_v32", "glm_moe_dsa", "glm5_next_text")
+V4_TYPES = ("deepseek_v4", "deepseek_v41")  # each has a package of that name, with its own copy of the layer
 V32 = Seam("vllm.v1.attention.backends.mla.flashinfer_mla_sparse_sm120:FlashInferMLASparseSM120Impl")
 V32_BACKEND = Seam("vllm.v1.attention.backends.mla.flashinfer_mla_sparse:FlashInferMLASparseSM120Backend")
-V4_MODULE = "vllm.models.deepseek_v4.nvidia.flashinfer_sparse"
-V4 = Seam(f"{V4_MODULE}:DeepseekV4FlashInferSM120Attention")
+V4_MODULES = {kind: f"vllm.models.{kind}.nvidia.flashinfer_sparse" for kind in V4_TYPES}
+V4_LAYERS = {kind: Seam(f"{module}:DeepseekV4FlashInferSM120Attention") for kind, module in V4_MODULES.items()}
+# vLLM chooses by the GPU between V4.1's own keys and V4's.
+HAS_V41_KEYS = Seam("vllm.models.deepseek_v41.attention:_use_v41_mxfp8_kv_record", "")
 # The pattern for the names of vLLM's options that concern sparse attention.
 SETTINGS = "mla|sparse(?!.*indexer)"
 
@@ -37,7 +40,13 @@ attend = partial(
 
 
 def _v32_kernel(theirs: object, impl: Any, q: Tensor, kv_cache: Tensor, topk_indices_physical: Tensor) -> Tensor:
-    out, _ = attend(q[:, None], kv_cache[:, :, None], indices=topk_indices_physical[:, None], softmax_scale=impl.scale)
+    out, _ = attend(
+        q[:, None],
+        kv_cache[:, :, None],
+        indices=topk_indices_physical[:, None],
+        softmax_scale=impl.scale,
+        kv_format=format_name("v32", q.shape[-1]),
+    )
     return out[:, 0]
 
 
@@ -75,6 +84,7 @@ def _v4_kernel(
         extra_indices_in_kvcache=None if extra_sparse_indices is None else extra_sparse_indices.flatten(1)[:, None],
         extra_topk_length=extra_sparse_topk_lens,
         out=out[:, None],
+        kv_format="V41" if swa_kv_cache.shape[-1] == 528 else "V4",
     )
 
 
@@ -82,10 +92,13 @@ V32_HOOKS = (
     Seam(f"{V32.target}._run_mqa_kernel", "self, q, kv_cache, topk_indices_physical", _v32_kernel),
     Seam(f"{V32.target}.__init__", hook=_without_dense_prefill),
 )
-V4_HOOKS = (
-    Seam(f"{V4_MODULE}:flashinfer_trtllm_batch_decode_sparse_mla_dsv4", hook=_v4_kernel),
-    Seam(f"{V4.target}._get_workspace", "device", lambda theirs, device: None),
-)
+V4_HOOKS = {
+    kind: (
+        Seam(f"{V4_MODULES[kind]}:flashinfer_trtllm_batch_decode_sparse_mla_dsv4", hook=_v4_kernel),
+        Seam(f"{layer.target}._get_workspace", "device", lambda theirs, device: None),
+    )
+    for kind, layer in V4_LAYERS.items()
+}
 # While the model is built these say that FlashInfer can run it. Later they tell the truth again.
 PROBES = tuple(
     Seam(f"vllm.utils.flashinfer:has_flashinfer_sparse_mla_sm120{ending}", hook=lambda theirs, *sizes, **named: True)
@@ -93,38 +106,40 @@ PROBES = tuple(
 )
 
 
-def _is_v4(model: Model) -> bool:
-    return bool(model.target_config.hf_text_config.model_type == "deepseek_v4")
+def _kind(model: Model) -> str:
+    return str(model.target_config.hf_text_config.model_type)
 
 
 def _hooks(model: Model) -> tuple[Seam, ...]:
-    return V4_HOOKS if _is_v4(model) else V32_HOOKS
+    return V4_HOOKS.get(_kind(model), V32_HOOKS)
 
 
 def _problem_and_rival(model: Model) -> tuple[AttentionProblem, bool]:
     """The layers' problem, and whether FlashInfer can run it here."""
     fields, (has_v32, has_v4) = model.target_config.hf_text_config, (probe.find() for probe in PROBES)
     heads = fields.num_attention_heads // model.config.parallel_config.tensor_parallel_size
-    if not _is_v4(model):
+    if (kind := _kind(model)) not in V4_TYPES:
         return AttentionProblem(1, heads, "v32", fields.kv_lora_rank + fields.qk_rope_head_dim), has_v32()
-    vllm = importlib.import_module(V4_MODULE)
+    vllm = importlib.import_module(V4_MODULES[kind])
     heads = vllm.pad_to_supported_q_heads(heads)
     width = vllm.required_sm120_sparse_topk(model.config, fields.sliding_window)
-    return AttentionProblem(1, heads, "v4", fields.head_dim), has_v4(heads, width)
+    has_own_keys = kind == "deepseek_v41" and HAS_V41_KEYS.find()()
+    return AttentionProblem(1, heads, "v41" if has_own_keys else "v4", fields.head_dim), has_v4(heads, width)
 
 
 def is_sparse(model: Model) -> bool:
-    return hasattr(model.model_config.hf_text_config, "index_topk")
+    return getattr(model.model_config.hf_text_config, "index_topk", None) is not None
 
 
 def why_attention_stays(model: Model) -> str | None:
     """The reasons that hold on any GPU."""
-    kind, chosen = model.target_config.hf_text_config.model_type, model.config.attention_config
+    kind, chosen = _kind(model), model.config.attention_config
     return (
         model.why_context_is_split
+        or model.why_not_bfloat16
         or first(
             {
-                f"{kind} has not been tested": kind not in MODEL_TYPES,
+                f"{kind} has not been tested": kind not in V32_TYPES + V4_TYPES,
                 "HiSparse is on": chosen.hisparse_config is not None,
             }
         )
@@ -151,12 +166,13 @@ def _why_not(model: Model, layer: None) -> str | None:
 
 def _trial(model: Model, layer: None) -> Trial:
     model.require_known_settings(SETTINGS)
+    v4 = V4_LAYERS.get(_kind(model))
 
     def run() -> list[tuple[Tensor, Tensor]]:
         with seams.hooked(*_hooks(model), *PROBES):
-            return trial.run_v4(model, V4.find()) if _is_v4(model) else trial.run_v32(model, V32_BACKEND.find())
+            return trial.run_v4(model, v4.find()) if v4 else trial.run_v32(model, V32_BACKEND.find())
 
-    return Trial(V4 if _is_v4(model) else V32, run)
+    return Trial(v4 or V32, run)
 
 
 PART = Part("attention", _layers, _why_not, lambda model, layer: seams.hook(*_hooks(model)), trial=_trial)

@@ -49,8 +49,8 @@ def _why_not(model: Model, layer: Any) -> str | None:
     if reason := why_attention_stays(model) or model.why_unread:
         return reason
     KERNEL.find()
-    if layer is None:
-        return "on this GPU only the FlashMLA backend of V3.2 and GLM is replaced"
+    if layer is None or not layer.qk_rope_head_dim:
+        return "on this GPU only the FlashMLA backend of V3.2 and GLM-5 is replaced"
     impl, most = layer.impl, kernels.MOST_HEADS_BY_CHOICE
     return first(
         {

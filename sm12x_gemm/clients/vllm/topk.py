@@ -24,6 +24,9 @@ OPTIONS = Options(
     "skip_k_cache_insert use_fp4_cache compress_ratio candidate_blocks candidate_block_size candidate_write "
     "cache_layout skip_topk_buffer_clear",
 )
+# GLM-5.3-Flash ranks pools of keys, with a layer of its own and the same selector.
+POOLED_INDEXER = Seam("vllm.models.glm5next.nvidia.sparse_indexer:SparseAttnIndexerKpool")
+POOLED_OPTIONS = Options(POOLED_INDEXER, f"{OPTIONS.known} max_pool_len tail_cache")
 
 
 def _if_unchosen(
@@ -67,7 +70,10 @@ HOOKS = (
 
 
 def _layers(model: Model) -> dict[str, Any]:
-    return model.layers_of(INDEXER) if is_sparse(model) else {}
+    if not is_sparse(model):
+        return {}
+    pooled = {name: each for name, each in model.modules.items() if POOLED_INDEXER.is_class_of(each)}
+    return model.layers_of(INDEXER) | pooled
 
 
 def _why_not(model: Model, layer: Any) -> str | None:
@@ -82,7 +88,7 @@ def _why_not(model: Model, layer: Any) -> str | None:
 
 def _trial(model: Model, layer: Any) -> Trial:
     model.require_known_settings("indexer|topk")
-    OPTIONS.require_known(layer)
+    (POOLED_OPTIONS if POOLED_INDEXER.is_class_of(layer) else OPTIONS).require_known(layer)
     return Trial(SELECTOR, partial(trial.run, model, SELECTOR.find(), HOOKS, layer.topk_tokens))
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ....core import runtime
-from ....ops.attention.problem import VALUE_DIM
+from ....ops.attention.problem import VALUE_DIM, stored_bytes
 from ....reference.attention import softmax_of_row
 from ...seams import ChangedSeamError, Seam
 from ..model import LAYERS, Model
@@ -17,9 +17,8 @@ from .batch import PAGES, Batch
 
 MLA = Seam(f"{LAYERS}.attention.mla_attention:MLAAttention")
 COLUMN_LINEAR = Seam(f"{LAYERS}.linear:ColumnParallelLinear")
-WRITE_V4_KEYS = Seam("vllm.models.deepseek_v4.common.ops.cache_utils:quantize_and_insert_k_cache")
-# The bytes of a key in each model's FP8 cache, the keys in a page, and the multiple to which V4's pages are padded.
-V32_BYTES, V32_PAGE, V4_BYTES, V4_PAGE, V4_PADDING = 656, 64, 584, 256, 576
+# The tokens in a page of each model's cache, and the most by which vLLM pads a page.
+V32_PAGE, V4_PAGE, V41_PAGE, PADDING = 64, 256, 64, 576
 V4_LAYERS = 4  # the first few have every kind of compression
 
 
@@ -35,7 +34,7 @@ def _attended(q: Tensor, keys: Tensor, scale: float, sink: Tensor | None = None)
 def _bind_cache(config: Any, layer: Any, rows: int, key_bytes: int) -> None:
     """Gives `layer` pages of the size that it asks for."""
     page_bytes = layer.get_kv_cache_config(config).spec.page_size_bytes
-    if not 0 <= page_bytes - rows * key_bytes < V4_PADDING:
+    if not 0 <= page_bytes - rows * key_bytes < PADDING:
         raise ChangedSeamError(f"a page of {rows} keys has {page_bytes} bytes, but {rows * key_bytes} were expected")
     memory = torch.zeros((PAGES, page_bytes), dtype=torch.uint8, device=runtime.current_device())
     layer.bind_kv_cache(memory[:, : rows * key_bytes].view(PAGES, 1, rows, key_bytes))
@@ -70,12 +69,12 @@ def run_v32(
             **sizes,
         )
         take(layer)
-        _bind_cache(config, layer, V32_PAGE, V32_BYTES)
+        _bind_cache(config, layer, V32_PAGE, stored_bytes("v32", dim))
         batch, q, expected = Batch(config, device, (70, 1), (5, 1)), draws.normal(2, heads, dim).bfloat16(), []
         # Of each request's keys only these are written, and all but the first are chosen.
         for request, positions in enumerate(([1, 66, 3, 70, 40], [4, 5, 0, 2])):
             keys = _keys(draws, len(positions), dim)
-            latent, rope = (each.contiguous() for each in keys.to(device).split(fields.kv_lora_rank, 1))
+            latent, rope = (each.contiguous() for each in keys.to(device).tensor_split([fields.kv_lora_rank], 1))
             slots = batch.slots(request, positions, V32_PAGE)
             layer.impl.do_kv_cache_update(
                 latent, rope[:, None], layer.kv_cache, slots, layer.kv_cache_dtype, layer._k_scale
@@ -84,7 +83,7 @@ def run_v32(
             expected.append(_attended(q[request], keys[1:], layer.scale))
         metadata, _ = batch.metadata(name, layer)
         with throwaway.forward_pass(config):
-            parts = tuple(each.contiguous() for each in q.to(device).split(fields.kv_lora_rank, 2))
+            parts = tuple(each.contiguous() for each in q.to(device).tensor_split([fields.kv_lora_rank], 2))
             result, _ = layer.impl.forward_mqa(parts, layer.kv_cache, metadata, layer)
     return [(result, torch.stack(expected))]
 
@@ -92,49 +91,58 @@ def run_v32(
 def _run_v4_layer(config: Any, layer: Any, draws: throwaway.Draws) -> tuple[Tensor, Tensor]:
     device, ratio, window = runtime.current_device(), layer.compress_ratio, layer.swa_cache_layer
     batch = Batch(config, device, (11, 1), (2, 2))  # one decodes and one prefills
+    package, size = config.model_config.hf_text_config.model_type, {}
+    write_keys = Seam(f"vllm.models.{package}.common.ops.cache_utils:quantize_and_insert_k_cache").find()
+    if package == "deepseek_v41":
+        size["bytes_per_token"] = layer.swa_bytes_per_token
+    has_compressed, has_indexer = ratio > (package == "deepseek_v4"), layer.indexer is not None
 
     def write(owner: Any, rows: int, counts: list[int]) -> list[Tensor]:
-        _bind_cache(config, owner, rows, V4_BYTES)
+        _bind_cache(config, owner, rows, size.get("bytes_per_token", stored_bytes("v4", VALUE_DIM)))
         keys = [_keys(draws, count, layer.head_dim) for count in counts]
         for request, each in enumerate(keys):
             if len(each):
                 slots = batch.slots(request, range(len(each)), rows)
-                WRITE_V4_KEYS.find()(each.to(device), owner.kv_cache.flatten(1), slots, block_size=rows)
+                write_keys(each.to(device), owner.kv_cache.flatten(1), slots, block_size=rows, **size)
         return keys
 
     lengths = [sum(request) for request in batch.requests]
     recent = write(window, window.block_size, lengths)
-    compressed = write(layer, V4_PAGE // ratio, [length // ratio for length in lengths]) if ratio > 1 else None
+    page = config.cache_config.block_size
+    compressed = write(layer, page // ratio, [length // ratio for length in lengths]) if has_compressed else None
     heads = layer.padded_heads
     q, sink, expected = draws.normal(len(batch.rows), heads, layer.head_dim).bfloat16(), draws.normal(heads) + 2, []
     layer.attn_sink.copy_(sink)
     for row, (request, position) in enumerate(batch.rows):
         keys = recent[request][: position + 1]
         if compressed is not None:
-            # The indexer of a layer with a ratio of 4 chooses among the compressed keys, here every other one.
-            earlier = list(range(0, (position + 1) // ratio, 2 if ratio == 4 else 1))
+            # A layer's indexer chooses among the compressed keys, here every other one.
+            earlier = list(range(0, (position + 1) // ratio, 2 if has_indexer else 1))
             layer.topk_indices_buffer[row, : len(earlier)] = layer.topk_indices_buffer.new_tensor(earlier)
             keys = torch.cat([keys, compressed[request][earlier]])
         expected.append(_attended(q[row], keys, layer.scale, sink))
     result = torch.empty_like(q, device=device)
-    with batch.forward_pass({window.prefix: window} | ({layer.prefix: layer} if ratio > 1 else {})):
+    with batch.forward_pass({window.prefix: window} | ({layer.prefix: layer} if has_compressed else {})):
         layer.forward_mqa(q.to(device), None, batch.positions, result)
     return result, torch.stack(expected)
 
 
 def run_v4(model: Model, kind: type) -> list[tuple[Tensor, Tensor]]:
-    """A mixed step in each kind of V4's attention layers, which have the model's heads but small projections."""
+    """A mixed step in each kind of V4's or V4.1's attention layers, which have the model's heads but small projections."""
     fields = copy.deepcopy(model.target_config.hf_text_config)
     fields.update({"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128})
+    is_v41 = fields.model_type == "deepseek_v41"
+    # Of V4.1's layers with compressed keys, only a few own their cache.
+    numbers = sorted({0, *fields.kv_source_layer_ids}) if is_v41 else range(min(V4_LAYERS, fields.num_hidden_layers))
     sections = {
         "model_config": throwaway.changed(model.target_config, hf_config=fields, hf_text_config=fields),
-        "cache_config": throwaway.changed(model.config.cache_config, block_size=V4_PAGE),
+        "cache_config": throwaway.changed(model.config.cache_config, block_size=V41_PAGE if is_v41 else V4_PAGE),
         "quant_config": None,
     }
     with throwaway.configuration(model, **sections) as config:
         layers = [
             kind(config, prefix=f"model.layers.{number}.attn", topk_indices_buffer=_chosen_keys(fields.index_topk))
-            for number in range(min(V4_LAYERS, fields.num_hidden_layers))
+            for number in numbers
         ]
         draws = throwaway.Draws()
         return [
