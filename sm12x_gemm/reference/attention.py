@@ -138,3 +138,34 @@ def flash_mla_sparse_fwd(
     exact, max_logits, lse = _attend(q, [by_row(kv[:, None], indices, topk_length)], sm_scale, attn_sink)
     unit = math.log(2) if use_legacy else 1
     return exact.bfloat16() if out is None else out.copy_(exact), max_logits / unit, lse / unit
+
+
+def slots_of(cache: Tensor, indices: Tensor, block_table: Tensor, request_ids: Tensor) -> Tensor:
+    """From positions [M, K] in each row's request to slots. What the table does not hold gets a negative one."""
+    size, (height, width) = max(1, cache.shape[1]), block_table.shape
+    table = torch.nn.functional.pad(block_table.long(), (1, 1, 1, 1), value=-1)
+    positions = indices.long()
+    pages = table[request_ids.long().clamp(-1, height)[:, None] + 1, (positions // size).clamp(-1, width) + 1]
+    return pages * size + positions % size
+
+
+def sparse_mla(
+    q: Tensor,
+    k_cache: Tensor,
+    indices: Tensor,
+    block_table: Tensor,
+    request_ids: Tensor,
+    softmax_scale: float,
+    *,
+    q_rope: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    kv_format: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """Each row's attention over the keys at these positions in its request, times each head's weight if given."""
+    whole = q if q_rope is None else torch.cat([q, q_rope], -1)
+    source = k_cache, slots_of(k_cache, indices, block_table, request_ids), None
+    exact, _, _ = _attend(whole, [source], softmax_scale, None, kv_format)
+    if value_weight is not None:
+        exact = torch.einsum("mhd,hvd->mhv", exact, value_weight.double())
+    return exact.bfloat16() if out is None else out.copy_(exact)

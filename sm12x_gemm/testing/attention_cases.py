@@ -95,6 +95,26 @@ def _check_statistic(name: str, actual: Tensor, exact: Tensor, allowed: Tensor) 
     return check(actual[finite], exact[finite], allowed[finite] / CORE_ERROR["mma"], "mma")
 
 
+def _exact_row(q: Tensor, keys: Tensor, scale: float, sink: Tensor | None) -> tuple[Tensor, ...]:
+    """A row's result and the error allowed in it, and its largest scores and lse with the error allowed in those.
+
+    A score may be off by the MMA's share of its sum of |q||k|, and a probability by that and its rounding.
+    """
+    probabilities, max_logits, lse = maths.softmax_of_row(q, keys, scale, sink)
+    sizes = q.double().abs() @ keys.abs().T * abs(scale)
+    score_error = CORE_ERROR["mma"] * (1 + torch.nn.functional.pad(sizes, (0, 1)).amax(-1))
+    values = keys[:, :VALUE_DIM]
+    allowed = (WEIGHT_ERROR + 2 * score_error[:, None]) * (probabilities @ values.abs()) + 2**-126
+    return probabilities @ values, allowed, max_logits, lse, score_error
+
+
+def _check_whole(output: Guarded) -> None:
+    """What can be said of the rows that are not compared."""
+    if (spoilt := output.tensor.flatten(0, -3).isnan().any(-1).any(-1)).any():
+        raise Mismatch(f"rows {spoilt.nonzero()[:8, 0].tolist()} hold NaN")
+    output.check()
+
+
 @dataclass
 class AttentionCase(Case):
     """For flash_mla_sparse_fwd, `q` is [M, H, D], and the one cache is [N, 1, D]."""
@@ -133,7 +153,6 @@ class AttentionCase(Case):
         return [self.output.tensor, *self.result[1:]]
 
     def check(self, plan: Plan | None = None, core: Core | None = None) -> float:
-        """A score may be off by the MMA's share of its sum of |q||k|, and a probability by that and its rounding."""
         q, out = self.q.flatten(0, -3), self.output.tensor.flatten(0, -3)
         is_paged = self.call == "flash_mla_with_kvcache"
         statistics = (
@@ -148,22 +167,55 @@ class AttentionCase(Case):
         worst = 0.0
         for row in spread(len(q), CHECKED_ROWS, "cpu").tolist():
             keys = maths.keys_of_row(sources, row, q.shape[-1], self.kv_format)
-            probabilities, max_logits, lse = maths.softmax_of_row(q[row], keys, self.scale, self.sink)
-            sizes = q[row].double().abs() @ keys.abs().T * abs(self.scale)
-            score_error = CORE_ERROR["mma"] * (1 + torch.nn.functional.pad(sizes, (0, 1)).amax(-1))
-            values = keys[:, :VALUE_DIM]
-            allowed = (WEIGHT_ERROR + 2 * score_error[:, None]) * (probabilities @ values.abs()) + 2**-126
+            exact, allowed, max_logits, lse, score_error = _exact_row(q[row], keys, self.scale, self.sink)
             try:
-                worst = max(worst, check(out[row], probabilities @ values, allowed / CORE_ERROR["mma"], "mma"))
+                worst = max(worst, check(out[row], exact, allowed / CORE_ERROR["mma"], "mma"))
                 for name, actual in statistics.items():
                     worst = max(
                         worst, _check_statistic(name, actual[row], lse if name == "lse" else max_logits, score_error)
                     )
             except Mismatch as error:
                 raise Mismatch(f"row {row}: {error}") from None
-        if out.isnan().any():
-            raise Mismatch(f"rows {out.isnan().any(-1).any(-1).nonzero()[:8, 0].tolist()} hold NaN")
-        self.output.check()
+        _check_whole(self.output)
+        return worst
+
+
+@dataclass
+class SparseMlaCase(Case):
+    q: Tensor
+    q_rope: Tensor | None
+    cache: Tensor
+    indices: Tensor
+    block_table: Tensor
+    request_ids: Tensor
+    value_weight: Tensor | None
+    scale: float
+    kv_format: str | None
+    output: Guarded
+    call: str = "sparse_mla"
+
+    def arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        keywords = {"q_rope": self.q_rope, "value_weight": self.value_weight, "kv_format": self.kv_format}
+        positional = self.q, self.cache, self.indices, self.block_table, self.request_ids, self.scale
+        return positional, keywords | {"out": self.output.tensor}
+
+    def check(self, plan: Plan | None = None, core: Core | None = None) -> float:
+        q = self.q if self.q_rope is None else torch.cat([self.q, self.q_rope], -1)
+        source = self.cache, maths.slots_of(self.cache, self.indices, self.block_table, self.request_ids), None
+        worst = 0.0
+        for row in spread(len(q), CHECKED_ROWS, "cpu").tolist():
+            keys = maths.keys_of_row([source], row, q.shape[-1], self.kv_format)
+            exact, allowed, *_ = _exact_row(q[row], keys, self.scale, None)
+            if self.value_weight is not None:
+                # The dimensions' errors are independent, so they add as squares. Their plain sum would pass anything.
+                weight, each = self.value_weight.double(), allowed + WEIGHT_ERROR * exact.abs()
+                allowed = 4 * (weight * each[:, None]).norm(dim=-1)
+                exact = (weight * exact[:, None]).sum(-1)
+            try:
+                worst = max(worst, check(self.output.tensor[row], exact, allowed / CORE_ERROR["mma"], "mma"))
+            except Mismatch as error:
+                raise Mismatch(f"row {row}: {error}") from None
+        _check_whole(self.output)
         return worst
 
 
@@ -204,6 +256,24 @@ def unpaged_attention(rows: int, heads: int, width: int, device: Device, **more:
     case.q, case.keys[0].cache = case.q[:, 0], case.keys[0].cache[:, 0]
     case.call, case.output = "flash_mla_sparse_fwd", Guarded((rows, heads, VALUE_DIM), torch.bfloat16, device)
     return case
+
+
+def sparse_mla(
+    rows: int, heads: int, width: int, device: Device, *, requests: int = 3, outputs: int = 0, **more: Any
+) -> SparseMlaCase:
+    """Each request has all the cache's pages, in an order of its own. `more` takes the keywords of attention."""
+    plain, random = attention(rows, heads, width, device, **more), Random(device, 1)
+    cache, slots = plain.keys[0].cache, plain.keys[0].indices[:, 0]
+    pages, page = cache.shape[:2]
+    table = torch.stack([random.permutation(pages) for _ in range(requests)]).int()
+    request_ids = random.integers(0, requests, (rows,))
+    places = table.argsort()[request_ids.long()].gather(1, (slots.long() // page).clamp(0, pages - 1))
+    indices = torch.where((slots >= 0) & (slots < pages * page), places.int() * page + slots % page, slots)
+    q, rope = (part.contiguous() for part in plain.q[:, 0].tensor_split([VALUE_DIM], -1))
+    weight = random.values((heads, outputs, VALUE_DIM), "bf16") if outputs else None
+    output = Guarded((rows, heads, outputs or VALUE_DIM), torch.bfloat16, device)
+    q_rope = rope if rope.shape[-1] else None
+    return SparseMlaCase(q, q_rope, cache, indices, table, request_ids, weight, plain.scale, plain.kv_format, output)
 
 
 def samples(sizes: Sizes) -> Samples:

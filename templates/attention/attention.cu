@@ -9,6 +9,8 @@ enum class Layout { v32, v4, v41, bf16 };
 constexpr Layout LAYOUT = Layout::{{ plan.layout }};
 constexpr int DIM = {{ plan.dim }}, KEY_BYTES = {{ plan.key_bytes }}, PIECE_BYTES = {{ plan.alignment }};
 constexpr int HEADS = {{ plan.heads }}, STAGES = {{ plan.stages }};
+// Whether indices are positions in a request rather than slots. The queries' tails then lie apart too.
+constexpr bool LOGICAL = {{ plan.logical | lower }};
 constexpr int KEYS = 32, THREADS = 128;
 constexpr int ROUND = 4;  // the tiles whose keys are located at once, one by each warp
 static_assert(STAGES <= ROUND);
@@ -23,11 +25,14 @@ struct Params {
     Results results;
     const u8* q;
     i64 q_request, q_query, q_head;  // in bytes
-    // With several splits, each leaves its results here for the merge: [rows][heads][splits].
+    // With several splits or a projection, each split leaves its results here: [rows][heads][splits].
     Softmax* split_softmax;
     float* split_sums;
     u32 units, head_blocks, splits;
     float scale;
+    BlockTable table;
+    const u8* tails;
+    i64 tails_request, tails_head;  // in bytes
 };
 
 // What a block does of one row.
@@ -44,6 +49,10 @@ struct Unit {
     DEVICE const u8* query(const Params& p, u32 request, u32 query, int head) const {
         return p.q + request * p.q_request + query * p.q_query +
                min(first_head() + head, p.results.heads - 1) * p.q_head;
+    }
+
+    DEVICE const u8* tail(const Params& p, int head) const {
+        return p.tails + row * p.tails_request + min(first_head() + head, p.results.heads - 1) * p.tails_head;
     }
 
     // Of this split, or of a later one. The splits share out the tiles within the lengths, whatever the widths.
@@ -66,6 +75,7 @@ struct Shared {
     Unit unit;
     int begin;
     bool has_tiles;
+    PageList pages;
 };
 static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "AttentionPlan.smem_bytes disagrees with Shared");
 
@@ -124,6 +134,14 @@ DEVICE void write_split(const Params& p, const Unit& unit, const Core& core, con
     }
 }
 
+// In a decode step there are at least as many rows as requests, so together the blocks bring the whole table to L2.
+DEVICE void prefetch_table(const Params& p, const Unit& unit) {
+    const u32 entry = 32 * (threadIdx.x * p.splits + unit.split);
+    if (unit.row < p.table.height && entry < p.table.width)
+        prefetch_line(p.table.pages + unit.row * p.table.pages_stride + entry);
+    if (threadIdx.x == 0) prefetch_line(p.table.requests + unit.row * p.table.requests_stride);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_attention(const __grid_constant__ Params p) {
     Shared& shared = shared_memory<Shared>();
@@ -144,24 +162,29 @@ sm12x_attention(const __grid_constant__ Params p) {
         // A guess that the lengths will be the widths.
         if (const auto likely = lists.place(unit.first_tile(p, lists) + warp); likely.exists)
             prefetch_line(likely.index);
+        if constexpr (LOGICAL) prefetch_table(p, unit);
         griddep_wait();
         griddep_launch_dependents();
 
         const int lengths[2] = {p.first.length(request), p.second.length(request)};
+        const u32 owner = LOGICAL ? load(p.table.requests + unit.row * p.table.requests_stride) : 0;
         Core core = { {warp % 4} };
 #pragma unroll
-        for (int j = 0; j < HEAD_TILES; ++j) core.queries.load_tile(j, queries[j]);
+        for (int j = 0; j < HEAD_TILES; ++j)
+            core.queries.load_tile(j, queries[j], LOGICAL ? unit.tail(p, 8 * j + quad()) : queries[j] + 2 * VALUE_DIM);
         lists.first_length = clamp(lengths[0], 0, p.first.width);
         lists.second_length = clamp(lengths[1], 0, p.second.width);
         const int begin = unit.first_tile(p, lists), tiles = shuffle(unit.first_tile(p, lists, 1) - begin, 0);
 
         // A round's indices are loaded during the round before.
         if (warp < ROUND) {
-            const u32 first = lists.look_up(begin + warp);
+            u32 first = lists.look_up(begin + warp);
             lists.look_up_ahead(shared.indices[threadIdx.x], begin + warp + ROUND);
+            if constexpr (LOGICAL) first = p.table.list(owner).slot(p.first, first);
             shared.sources[warp].locate(begin + warp < lists.first_tiles() ? p.first : p.second, first);
         }
         if (threadIdx.x == 0) shared.lists = lists, shared.unit = unit, shared.begin = begin, shared.has_tiles = tiles;
+        if (LOGICAL && threadIdx.x == 0) shared.pages = p.table.list(owner);
         sync_block();
 #pragma unroll
         for (int s = 0; s < STAGES - 1; ++s) {
@@ -182,7 +205,8 @@ sm12x_attention(const __grid_constant__ Params p) {
                 const Lists kept = shared.lists;
                 const int in_row = shared.begin + own;
                 const Cache& cache = in_row < kept.first_tiles() ? p.first : p.second;
-                shared.sources[own % (2 * ROUND)].locate(cache, shared.indices[threadIdx.x]);
+                const u32 listed = shared.indices[threadIdx.x];
+                shared.sources[own % (2 * ROUND)].locate(cache, LOGICAL ? shared.pages.slot(cache, listed) : listed);
                 kept.look_up_ahead(shared.indices[threadIdx.x], in_row + ROUND);
             }
             cp_async_commit();
@@ -194,7 +218,7 @@ sm12x_attention(const __grid_constant__ Params p) {
         unit = shared.unit, index = unit.index;
         const bool has_tiles = shared.has_tiles;
         sync_block();
-        if (p.splits == 1) write_row(p, unit, core, softmax, room.exchange.rescales);
+        if (LOGICAL ? !p.split_sums : p.splits == 1) write_row(p, unit, core, softmax, room.exchange.rescales);
         else write_split(p, unit, core, softmax, has_tiles);
     } while ((index += gridDim.x) < p.units);
 }

@@ -13,8 +13,35 @@ struct Cache {
         return indices + request * indices_request + query * indices_query;
     }
 
+    DEVICE u32 page_of(u32 slot) const { return u64(slot) * page_multiplier >> page_shift; }
+
     // It has yet to be clamped.
     DEVICE int length(u32 request) const { return lengths ? load(lengths + request * lengths_stride) : width; }
+};
+
+// The pages of one request, in the order of its tokens.
+struct alignas(16) PageList {
+    const int* pages;
+    u32 count;
+
+    // The slot of the key at this position in the request, or -1 if no page of the cache holds it.
+    DEVICE u32 slot(const Cache& cache, u32 position) const {
+        const u32 listed = cache.page_of(position);
+        const u32 page = int(position) >= 0 && listed < count ? load(pages + listed) : -1;
+        return u64(page) * cache.page_rows < cache.slots ? position + (page - listed) * cache.page_rows : -1;
+    }
+};
+
+// Where indices are positions in a request, this tells each row's request and each request's pages.
+struct BlockTable {
+    const int *pages, *requests;
+    i64 pages_stride, requests_stride;
+    u32 height, width;
+
+    // A request that the table lacks has no pages.
+    DEVICE PageList list(u32 request) const {
+        return {pages + min(request, height - 1) * pages_stride, request < height ? width : 0};
+    }
 };
 
 // Rows are an odd number of 16-byte chunks apart, which spreads both products' reads over the banks.
@@ -62,7 +89,7 @@ struct alignas(16) Sources {
     // A warp fills them in, from an index in each lane.
     DEVICE void locate(const Cache& cache, u32 index) {
         const bool counts = index < cache.slots;  // a negative index is a large one here
-        const u32 page = u64(index) * cache.page_multiplier >> cache.page_shift, row = index - page * cache.page_rows;
+        const u32 page = cache.page_of(index), row = index - page * cache.page_rows;
         const u64 start = reinterpret_cast<u64>(cache.pages) + u64(page) * cache.page_stride;
         const u32 votes = ballot(counts);
         const u64 mask = -u64(votes >> lane() & 1);  // rather than a choice of zeros, for the reason at Lists::Place

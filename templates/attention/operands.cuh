@@ -82,7 +82,7 @@ struct Queries {
         return FP8_SLICES == 8 || (LAYOUT == Layout::v4 && (!half || quarter < 3));
     }
 
-    DEVICE void load_tile(int tile, const u8* head) {
+    DEVICE void load_tile(int tile, const u8* head, const u8* tail) {
         const auto* chunks = reinterpret_cast<const Words<4>*>(head);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -93,8 +93,7 @@ struct Queries {
             for (int w = 0; w < 4; ++w) slices[tile][half][i % 2 * 4 + w] = words.w[w];
         }
         if constexpr (HAS_TAIL) {
-            const auto* tail = reinterpret_cast<const Words<2>*>(chunks + VALUE_DIM / 8);
-            const Words<2> words = load(tail + 4 * quarter + in_quad());
+            const Words<2> words = load(reinterpret_cast<const Words<2>*>(tail) + 4 * quarter + in_quad());
             tails[tile][0] = words.w[0], tails[tile][1] = words.w[1];
         }
     }

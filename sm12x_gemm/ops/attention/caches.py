@@ -17,7 +17,7 @@ class Names(NamedTuple):
 
     keys: str
     indices: str
-    lengths: str
+    lengths: str = ""  # a call may have none
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +32,10 @@ NO_CACHE: dict[str, Any] = {
     **dict.fromkeys(("pages", "indices", "lengths")),
     **dict.fromkeys(("page_stride", "row_stride", "indices_request", "indices_query", "lengths_stride"), 0),
     **dict.fromkeys(("slots", "page_rows", "page_multiplier", "page_shift", "width"), 0),
+}
+NO_TABLE: dict[str, Any] = {
+    **dict.fromkeys(("pages", "requests")),
+    **dict.fromkeys(("pages_stride", "requests_stride", "height", "width"), 0),
 }
 
 
@@ -62,9 +66,9 @@ def _layout(arguments: Arguments, name: str, dim: int, kv_format: str | None) ->
 
 
 def checked_cache(
-    arguments: Arguments, names: Names, paged: bool, requests: int, queries: int, dim: int, kv_format: str | None = None
+    arguments: Arguments, names: Names, paged: bool, rows: tuple[int, ...], dim: int, kv_format: str | None = None
 ) -> Cache:
-    """A cache that is not `paged` is bfloat16 [slots, 1, dim]."""
+    """A cache that is not `paged` is bfloat16 [slots, 1, dim]. `rows` is the shape of the indices but for K."""
     keys = arguments.tensor(
         names.keys, (*_FP8_TYPES, torch.bfloat16) if paged else (torch.bfloat16,), 4 if paged else 3
     )
@@ -84,15 +88,15 @@ def checked_cache(
             "but its pages and keys must be aligned to 8 bytes."
         )
 
-    indices = arguments.tensor(names.indices, [torch.int32], 3)
+    indices = arguments.tensor(names.indices, [torch.int32], len(rows) + 1)
     width = indices.shape[-1]
-    arguments.shape(names.indices, (requests, queries, width), "(a list for each row of q)")
+    arguments.shape(names.indices, (*rows, width), "(a list for each row of q)")
     arguments.rows_contiguous(names.indices)
     arguments.limit(f"the width of {names.indices}", width, MAX_WIDTH)
-    lengths = arguments.tensors[names.lengths]
+    lengths = arguments.tensors.get(names.lengths)
     if lengths is not None:
         arguments.tensor(names.lengths, [torch.int32])
-        arguments.shape(names.lengths, (requests,), "(one for each entry of q's first dimension)")
+        arguments.shape(names.lengths, rows[:1], "(one for each entry of q's first dimension)")
 
     # With this shift, the rounded-up reciprocal divides every slot below 2^31 exactly.
     shift = 31 + max(0, page_rows - 1).bit_length()
@@ -103,7 +107,7 @@ def checked_cache(
         "page_stride": page_stride,
         "row_stride": row_stride,
         "indices_request": indices.stride(0),
-        "indices_query": indices.stride(1),
+        "indices_query": indices.stride(-2),
         "lengths_stride": 0 if lengths is None else lengths.stride(0),
         "slots": len(keys) * page_rows,
         "page_rows": page_rows,
@@ -112,3 +116,18 @@ def checked_cache(
         "width": width,
     }
     return Cache(layout, 8 if misalignment else 16, width, fields)
+
+
+def checked_table(arguments: Arguments, rows: int) -> dict[str, Any]:
+    table, requests = arguments.tensor("block_table", [torch.int32], 2), arguments.tensor("request_ids", [torch.int32])
+    arguments.rows_contiguous("block_table")
+    arguments.limit("the longer side of block_table", max(table.shape), MAX_SLOTS)
+    arguments.shape("request_ids", (rows,), "(one for each row of q)")
+    return {
+        "pages": "block_table",
+        "requests": "request_ids",
+        "pages_stride": table.stride(0),
+        "requests_stride": requests.stride(0),
+        "height": table.shape[0],
+        "width": table.shape[1],
+    }

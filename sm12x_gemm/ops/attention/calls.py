@@ -1,4 +1,4 @@
-"""The public calls of sparse MLA attention, with FlashMLA's signatures."""
+"""The public calls of sparse MLA attention. All but sparse_mla have FlashMLA's signatures."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +10,7 @@ from ...base.encoding import require
 from ...base.scalars import at_most, finite
 from ...core.arguments import refuse_unsupported
 from . import launch
-from .problem import DIMS, KEY_FORMATS, MAX_HEADS, MAX_ROWS, VALUE_DIM
+from .problem import DIMS, KEY_FORMATS, MAX_HEADS, MAX_ROWS, OUTPUTS, VALUE_DIM
 
 
 @dataclass
@@ -28,15 +28,19 @@ def get_mla_metadata(*args: Any, **kwargs: Any) -> tuple[FlashMLASchedMeta, None
     return FlashMLASchedMeta(), None
 
 
-def _output(call: str, q: Tensor, dims: int, value_name: str, value_dim: int, out: Tensor | None) -> Tensor:
+def _check_query(call: str, q: Tensor, dims: int) -> None:
     require(call, "q", q, (torch.bfloat16,), (dims,))
     if q.shape[-1] not in DIMS:
         raise ValueError(f"{call}: q has shape {tuple(q.shape)}, but its last dimension must be 512 or 576.")
-    if value_dim != VALUE_DIM:
-        raise ValueError(f"{call}: {value_name} is {value_dim!r}, but must be {VALUE_DIM}.")
     if not 1 <= q.shape[-2] <= MAX_HEADS:
         raise ValueError(f"{call}: q has shape {tuple(q.shape)}, but must have 1 to {MAX_HEADS} heads.")
     at_most(call, "the number of rows in q", q.shape[0] * (q.shape[1] if dims == 4 else 1), MAX_ROWS)
+
+
+def _output(call: str, q: Tensor, dims: int, value_name: str, value_dim: int, out: Tensor | None) -> Tensor:
+    _check_query(call, q, dims)
+    if value_dim != VALUE_DIM:
+        raise ValueError(f"{call}: {value_name} is {value_dim!r}, but must be {VALUE_DIM}.")
     return q.new_empty((*q.shape[:-1], VALUE_DIM)) if out is None else out
 
 
@@ -161,3 +165,56 @@ def flash_mla_sparse_fwd(
     max_logits, lse = (q.new_empty(q.shape[:-1], dtype=torch.float32) for _ in range(2))
     launch.unpaged(call, [q, kv, indices, topk_length, attn_sink], [out, max_logits, lse], (scale, bool(use_legacy)))
     return out, max_logits, lse
+
+
+def sparse_mla(
+    q: Tensor,
+    k_cache: Tensor,
+    indices: Tensor,
+    block_table: Tensor,
+    request_ids: Tensor,
+    softmax_scale: float,
+    *,
+    q_rope: Tensor | None = None,
+    value_weight: Tensor | None = None,
+    kv_format: str | None = None,
+    out: Tensor | None = None,
+) -> Tensor:
+    """The attention of flash_mla_with_kvcache on what a model has at hand, with no launch before or after it.
+
+    Args:
+        q: bfloat16 [M, H, D], with 1 to 128 heads. D is 576 or 512.
+        k_cache, kv_format: A paged cache [pages, P, 1, ...] and its layout, as in flash_mla_with_kvcache.
+        indices: int32 [M, K], such as indexer_topk gives: positions in the row's request. Position i is row i % P of
+            page block_table[request, i // P]. One that leads outside the table or the cache, such as -1, is skipped.
+        block_table: int32 [requests, pages a request].
+        request_ids: int32 [M]. A row whose request is not in the table has no keys.
+        softmax_scale: Multiplies the dot products.
+        q_rope: bfloat16 [M, H, 64], the last 64 of 576 dimensions. `q` then has the first 512.
+        value_weight: bfloat16 [H, V, 512], where V is 128 or 256. Each head's result is rounded to bfloat16 and
+            multiplied by its matrix. This is for decode steps: with hundreds of rows a separate product is faster.
+        out: bfloat16 [M, H, 512], or [M, H, V] with `value_weight`, to write into.
+
+    Returns:
+        `out`. A row with no keys gives zeros.
+
+    Raises:
+        TypeError, ValueError: An argument has the wrong type, shape, alignment or device, or `out` overlaps one.
+        NotImplementedError: The cache's layout is another or is not named.
+    """
+    call = "sparse_mla"
+    _check_query(call, q, 3)
+    _check_format(call, kv_format)
+    if q_rope is None and q.shape[-1] > VALUE_DIM:
+        q, q_rope = q[..., :VALUE_DIM], q[..., VALUE_DIM:]
+    if value_weight is not None:
+        require(call, "value_weight", value_weight, (torch.bfloat16,), (3,))
+        if value_weight.shape[1] not in OUTPUTS:
+            raise ValueError(
+                f"{call}: value_weight has shape {tuple(value_weight.shape)}, but must have 128 or 256 rows a head."
+            )
+    if out is None:
+        out = q.new_empty((q.shape[0], q.shape[1], VALUE_DIM if value_weight is None else value_weight.shape[1]))
+    inputs = [q, q_rope, k_cache, indices, block_table, request_ids, value_weight]
+    launch.logical(call, inputs, [out], (finite(call, "softmax_scale", softmax_scale), kv_format))
+    return out

@@ -11,7 +11,7 @@ from ...core.plan import Plan
 from .problem import VALUE_DIM, AttentionProblem, Layout, stored_bytes
 
 TILE_KEYS = 32
-MAX_SPLITS = 64
+MAX_SPLITS, SPLITS_PER_LANE = 64, 8
 MAX_SPLIT_BLOCKS_PER_SM = 3  # which bounds the scratch memory
 # The start of a block, and the merge, take about as long as this many tiles on an H100.
 START_TILES, MERGE_TILES = 4, 2
@@ -27,6 +27,7 @@ _CACHE = Struct(
     **dict.fromkeys(("slots", "page_rows", "page_multiplier", "page_shift"), U32),
     width=I32,
 )
+_TABLE = Struct(pages=POINTER, requests=POINTER, pages_stride=I64, requests_stride=I64, height=U32, width=U32)
 _RESULTS = Struct(
     **dict.fromkeys(("out", "lse", "max_logits", "sink"), POINTER),
     **dict.fromkeys(("out_request", "out_query", "out_head", "sink_stride"), I64),
@@ -48,6 +49,10 @@ class AttentionPlan(Plan):
         **dict.fromkeys(("split_softmax", "split_sums"), POINTER),
         **dict.fromkeys(("units", "head_blocks", "splits"), U32),
         scale=F32,
+        table=_TABLE,
+        tails=POINTER,
+        tails_request=I64,
+        tails_head=I64,
     )
 
     layout: Layout
@@ -56,6 +61,7 @@ class AttentionPlan(Plan):
     heads: int  # of a block
     stages: int
     blocks_per_sm: int
+    logical: bool = False
 
     @property
     def key_bytes(self) -> int:
@@ -72,7 +78,7 @@ class AttentionPlan(Plan):
         sources = 8 * TILE_KEYS * (2 if self.layout == "v4" else 1) + 16
         exchange = self.heads * (5 * 4 * TILE_KEYS + 20)
         parked_queries = 8192 + (4096 if self.dim > VALUE_DIM else 16) if self.heads == 32 else 32
-        return self.stages * tile + 8 * sources + exchange + parked_queries + 560
+        return self.stages * tile + 8 * sources + exchange + parked_queries + 576
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,17 +90,53 @@ class MergePlan(Plan):
         **dict.fromkeys(("lanes", "splits", "ways"), U32),
     )
 
-    splits_per_lane: int = 8
+    splits_per_lane: int = SPLITS_PER_LANE
 
     @property
     def threads(self) -> int:
         return 128
 
 
+@dataclass(frozen=True, kw_only=True)
+class ProjectPlan(Plan):
+    """The merge with a value weight."""
+
+    template: ClassVar[str] = "attention/attention_project.cu"
+    parameters: ClassVar[Struct] = Struct(
+        results=_RESULTS,
+        **dict.fromkeys(("split_softmax", "split_sums", "weight"), POINTER),
+        **dict.fromkeys(("weight_head", "weight_row"), I64),
+        **dict.fromkeys(("units", "rows", "splits", "ways"), U32),
+    )
+    reads_inputs_early: ClassVar[bool] = True
+    columns: ClassVar[int] = 8  # of the MMA, which the rows share
+
+    outputs: int
+    splits_per_lane: int = SPLITS_PER_LANE
+
+    @property
+    def threads(self) -> int:
+        return 128
+
+    @property
+    def cluster(self) -> int:
+        return 8
+
+    @property
+    def smem_bytes(self) -> int:
+        return self.columns * (128 + 16 * (self.outputs // self.cluster + 4))
+
+
 def _fitted(problem: AttentionProblem, gpu: Gpu, heads: int, stages: int) -> AttentionPlan:
     """The plan with as many blocks on an SM as fit. Where none does, it has fewer stages, and then fewer heads."""
     plan = AttentionPlan(
-        layout=problem.layout, dim=problem.dim, alignment=problem.alignment, heads=heads, stages=stages, blocks_per_sm=1
+        layout=problem.layout,
+        dim=problem.dim,
+        alignment=problem.alignment,
+        heads=heads,
+        stages=stages,
+        blocks_per_sm=1,
+        logical=problem.logical,
     )
     if fitting := (gpu.smem_bytes + RESERVED_SMEM_BYTES) // (plan.smem_bytes + RESERVED_SMEM_BYTES):
         return replace(plan, blocks_per_sm=min(fitting, BLOCKS_PER_SM[heads]))
@@ -125,9 +167,10 @@ def _default_plan(problem: AttentionProblem, gpu: Gpu) -> AttentionPlan:
 
 @planner.all_plans.register
 def _all_plans(problem: AttentionProblem, gpu: Gpu) -> tuple[Plan, ...]:
-    if problem.invariant:
-        return (_default_plan(problem, gpu),)
-    return *dict.fromkeys(_plans_by_size(problem, gpu)), MergePlan()
+    plans = [_default_plan(problem, gpu)] if problem.invariant else dict.fromkeys(_plans_by_size(problem, gpu))
+    if problem.outputs:
+        return *plans, ProjectPlan(outputs=problem.outputs)
+    return (*plans,) if problem.invariant else (*plans, MergePlan())
 
 
 @planner.possible.register

@@ -12,6 +12,7 @@ MAX_SLOTS = 1 << 31  # an int32 index reaches no further
 # v32: the FP8 cache of DeepSeek V3.2 and GLM-5, whose keys may lack the rotary part. v4, v41: DeepSeek V4's and V4.1's.
 Layout = Literal["v32", "v4", "v41", "bf16"]
 DIMS = (512, 576)
+OUTPUTS = (128, 256)  # the rows that a head's value weight may have
 
 
 class KeyFormat(NamedTuple):
@@ -50,9 +51,12 @@ class AttentionProblem(Problem):
     width: int = 2048  # of a row's indices, in both caches together
     alignment: int = 16  # of the keys, in bytes
     invariant: bool = False
+    logical: bool = False  # indices are positions in a request
+    outputs: int = 0  # of each head's value weight, if there is one
 
     def describe(self) -> str:
-        return f"sparse attention, {self.heads} heads on {self.layout} keys of {self.dim}"
+        more = " by position" * self.logical + f", projected to {self.outputs}" * bool(self.outputs)
+        return f"sparse attention, {self.heads} heads on {self.layout} keys of {self.dim}{more}"
 
     def requirements(self) -> dict[str, bool]:
         fits_layout = self.dim in DIMS if self.layout == "bf16" else bool(format_name(self.layout, self.dim))
@@ -60,6 +64,7 @@ class AttentionProblem(Problem):
             f"there must be 1 to {MAX_HEADS} heads": 1 <= self.heads <= MAX_HEADS,
             "keys must have 512 dimensions, or 576 in the v32 and bf16 layouts": fits_layout,
             "keys must be aligned to 8 or 16 bytes": self.alignment in (8, 16),
+            f"a value weight must have one of {OUTPUTS} rows a head": self.outputs in (0, *OUTPUTS),
         }
 
     def for_any_m(self) -> "AttentionProblem":
