@@ -1,7 +1,6 @@
 """Show the GPU, driver, compiler, cache, settings and clients, and how to fix what is wrong with each."""
 
 import argparse
-import importlib.util
 import os
 import platform
 import stat
@@ -114,9 +113,7 @@ def _settings() -> Iterator[str]:
 
 def _why_not_loaded(engine: str, group: str, variable: str, allowed: Iterable[str] | None) -> Fault | None:
     """`allowed` has the names in the engine's `variable` that lists plugins, and is None if that allows all."""
-    point = next((each for each in metadata.entry_points(group=group) if each.module.startswith("sm12x_gemm")), None)
-    # An editable install keeps the entry points that its checkout had when it was installed.
-    if point is None or importlib.util.find_spec(point.module) is None:
+    if (point := in_vllm.entry_point(group)) is None:
         return Fault(f"{engine} will not find the plugin. Install sm12x-gemm again with pip, in its environment.")
     if allowed is not None and point.name not in allowed:
         return Fault(f"{variable} leaves the plugin out. Add {point.name} to it.")

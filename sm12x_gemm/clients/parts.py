@@ -3,9 +3,10 @@
 import logging
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
+from torch.nn import Module
 
 from ..base import settings
 from ..base.environment import environment
@@ -60,6 +61,13 @@ class Part:
     trial: Callable[[Any, Any], Trial] | None = None
 
 
+class Verdict(NamedTuple):
+    """The part that a layer was offered to, and why it stays with the engine, or None if it was taken."""
+
+    part: str | None
+    reason: str | None
+
+
 def first(reasons: Mapping[str, object]) -> str | None:
     """The first reason whose condition holds."""
     return next((reason for reason, holds in reasons.items() if holds), None)
@@ -95,14 +103,16 @@ class Adoption:
         engine: The engine's name, for the start-up line.
         is_tested: Whether this release of the engine has been tested. If not, a part must pass its trials first.
         wants_pdl: False if the user has turned programmatic dependent launch off by a setting of the engine's.
+        is_dry: True if the model's tensors have no memory. Trials are then not run, and no load is watched.
     """
 
-    def __init__(self, engine: str, is_tested: bool = True, wants_pdl: bool = True) -> None:
-        self.report, self.is_tested, self.wants_pdl = Report(engine), is_tested, wants_pdl
+    def __init__(self, engine: str, is_tested: bool = True, wants_pdl: bool = True, is_dry: bool = False) -> None:
+        self.report, self.is_tested, self.wants_pdl, self.is_dry = Report(engine), is_tested, wants_pdl, is_dry
         self.level = logging.INFO
         self.watch = Watch()
         self.taken: list[str] = []  # the names of the layers
-        self._verdicts: dict[Hashable, str | None] = {}
+        self.verdicts: dict[Module, Verdict] = {}  # of the first part that took a layer, or else that was offered it
+        self._tried: dict[Hashable, str | None] = {}
 
     def attempt(self, step: Callable[..., _Result], *arguments: Any) -> _Result | str:
         """Gives a failure as a reason and makes the line a warning, since an engine that differs must still serve."""
@@ -123,7 +133,11 @@ class Adoption:
         why_none = "SM12X_GEMM_DISABLE names it" if is_disabled else self.attempt(seams.require, *part.seams)
         earlier = len(self.taken)
         for name, layer in layers.items():
-            self.report.note(part.name, why_none or self.attempt(self._take, part, model, name, layer), name)
+            reason = why_none or self.attempt(self._take, part, model, name, layer)
+            self.report.note(part.name, reason, name)
+            if isinstance(layer, Module):
+                known = self.verdicts.setdefault(layer, Verdict(part.name, reason))
+                self.verdicts[layer] = Verdict(part.name, None) if known.reason and not reason else known
         return len(self.taken) > earlier
 
     def _take(self, part: Part, model: Any, name: str, layer: Any) -> str | None:
@@ -133,7 +147,7 @@ class Adoption:
             return reason
         if not self.is_tested:
             self._prove(part, model, layer)
-        expected = list(part.tensors(model, name, layer)) if part.tensors else []
+        expected = list(part.tensors(model, name, layer)) if part.tensors and not self.is_dry else []
         part.take(model, layer)
         self.watch.add(part.name, expected)
         self.taken.append(name)
@@ -145,7 +159,7 @@ class Adoption:
         if part.trial is None:
             raise ChangedSeamError("it has no trial for an untested release")
         trial = part.trial(model, layer)
-        if (kind := (trial.seam.target, trial.variant)) not in self._verdicts:
-            self._verdicts[kind] = _why_trial_fails(trial)
-        if failure := self._verdicts[kind]:
+        if (kind := (trial.seam.target, trial.variant)) not in self._tried:
+            self._tried[kind] = None if self.is_dry else _why_trial_fails(trial)
+        if failure := self._tried[kind]:
             raise ChangedSeamError(f"a tiny layer of {trial.seam} {failure}")

@@ -352,7 +352,7 @@ def test_of_a_model_that_has_not_been_read_only_the_bf16_layers_are_taken(load, 
 
 def test_parts_of_a_fused_fp8_weight_that_share_a_block_are_left(load):
     line = load(QWEN3 | {"head_dim": 64, "num_key_value_heads": 1}).line
-    assert "linear (1 of 2 layers)" in line and "two parts of a fused weight share a block of scales" in line
+    assert "runs moe, linear" in line and "two parts of a fused weight share a block of scales" in line
 
 
 def test_a_missing_name_costs_only_its_part_in_a_tested_release_too(load, monkeypatch):

@@ -14,26 +14,18 @@ import torch
 from safetensors.torch import save_file
 from vllm_host import Platform
 
-# vLLM imports these for formats and images that no test has.
+# vLLM imports these for images that no test has.
 stand_ins.ABSENT += (
-    "compressed_tensors",
     "transformers.models.qwen2_vl.image_processing_qwen2_vl",
     "transformers.models.qwen2_vl.video_processing_qwen2_vl",
     "transformers.models.qwen3_vl.video_processing_qwen3_vl",
 )
 
-# isort: split
-import compressed_tensors.config  # noqa: E402
-import compressed_tensors.quantization  # noqa: E402
-
-for _name in ("QuantizationStrategy", "QuantizationType", "ActivationOrdering"):
-    setattr(compressed_tensors.quantization, _name, MagicMock())
 sys.modules["vllm.tilelang_utils"] = MagicMock()
 # vLLM then uses its Triton form of this CuTe DSL kernel.
 sys.modules["vllm.models.deepseek_v32.nvidia.ops.fused_q_cutedsl"] = MagicMock(
     is_fused_q_cutedsl_supported=lambda *args, **kwargs: False
 )
-compressed_tensors.CompressionFormat = compressed_tensors.config.CompressionFormat = MagicMock()
 
 # isort: split
 import vllm.config as configs  # noqa: E402

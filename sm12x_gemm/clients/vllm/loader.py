@@ -16,7 +16,7 @@ import torch
 from .. import seams
 from ..parts import Adoption, first
 from ..seams import Seam
-from . import attention, bf16_linear, experts, flashmla, linear, mhc, reach, topk, warm_up
+from . import attention, bf16_linear, experts, flashmla, linear, mhc, reach, token_bytes, topk, warm_up
 from .log import say
 from .model import AFTER_READING, LOADER, Model, capability
 
@@ -33,14 +33,15 @@ def _why_no_part(version: str, model: Model) -> str | None:
     )
 
 
-class _Load:
-    """One call of vLLM's `load_model`."""
+class Load:
+    """One call of vLLM's `load_model`, or with `is_dry` one model that is built on the meta device and never loaded."""
 
-    def __init__(self, loader: object, requantise: bool) -> None:
+    def __init__(self, loader: object, requantise: bool, is_dry: bool = False) -> None:
         self.loader, self.requantise = loader, requantise
         self.version: str = importlib.import_module("vllm").__version__
-        self.adoption = Adoption("vLLM", reach.is_tested(self.version))
+        self.adoption = Adoption("vLLM", reach.is_tested(self.version), is_dry=is_dry)
         self.remarks, self.saw_build = self.adoption.report.remarks, False
+        self.excuse: str | None = None  # why no part is offered
 
     def _take_layers(self, model: Model) -> None:
         with warm_up.in_final_form():
@@ -52,8 +53,9 @@ class _Load:
         variables[TAKEN] = lambda: mark
 
     def _build_and_take(self, build: Callable[[], Any], model: Model) -> Any:
-        if excuse := self.adoption.attempt(_why_no_part, self.version, model):
-            self.remarks.append(f"It gets only DeepGEMM's calls, as {excuse}")
+        self.excuse = self.adoption.attempt(_why_no_part, self.version, model)
+        if self.excuse:
+            self.remarks.append(f"It gets only DeepGEMM's calls, as {self.excuse}")
             return build()
         if not model.is_tested:
             self.remarks.append(f"vLLM {self.version} is untested, so a part runs only after a trial on a tiny layer")
@@ -61,6 +63,10 @@ class _Load:
             model.root = build()
         if failure := self.adoption.attempt(self._take_layers, model):
             self.remarks.append(f"Not every layer was offered, as {failure}")
+        if isinstance(share := self.adoption.attempt(token_bytes.share_taken, model, self.adoption), str):
+            self.remarks.append(f"The share of the weights is not known, as {share}")
+        else:
+            self.adoption.report.share = share
         return model.root
 
     def build(self, initialize_model: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -90,7 +96,7 @@ class _Load:
 def _load_model(
     requantise: bool, load_model: Callable[..., Any], loader: object, *arguments: Any, **options: Any
 ) -> Any:
-    load = _Load(loader, requantise)
+    load = Load(loader, requantise)
     # Without the second seam the parts that need it are left, each with that reason.
     hooks = [
         replace(BUILD, hook=load.build),

@@ -78,6 +78,10 @@ class Model:
         return self.model_config is not self.target_config
 
     @property
+    def is_last_stage(self) -> bool:
+        return bool(importlib.import_module("vllm.distributed").get_pp_group().is_last_rank)
+
+    @property
     def reads_a_checkpoint(self) -> bool:
         return "DummyModelLoader" not in self._loaders
 

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ... import __version__
@@ -19,19 +20,20 @@ from .. import alias
 from ..seams import Seam
 from . import deep_gemm_calls, imports, loader, reach, warm_up
 from .log import say
-from .model import LOADER
+from .model import LOADER, variable
 
 # What the first process found, for those that it starts.
 REQUANTISE, WORKING = "_SM12X_GEMM_REQUANTISE", "_SM12X_GEMM_DEEP_GEMM_WORKS"
 IMPORT_SECONDS = 120
 
 _done = False
+why_not_in_use: str | None = None  # what `register` has found
 
 
-def _inherited(variable: str, find_out: Callable[[], bool]) -> bool:
-    if variable not in os.environ:
-        os.environ[variable] = str(int(find_out()))
-    return os.environ[variable] == "1"
+def _inherited(name: str, find_out: Callable[[], bool]) -> bool:
+    if name not in os.environ:
+        os.environ[name] = str(int(find_out()))
+    return os.environ[name] == "1"
 
 
 def _has_nvcc() -> bool:
@@ -66,6 +68,11 @@ def _reason_to_stay_out(platform: Any, asked: bool | None) -> tuple[int, str] | 
     return None
 
 
+def requantises() -> bool:
+    """Whether the user has asked for FP8 weights to be requantised for DeepGEMM's calls, and those are on."""
+    return os.environ.get(REQUANTISE) == "1" and bool(variable("VLLM_USE_DEEP_GEMM"))
+
+
 def _take_over(platform: Any, envs: Any) -> tuple[int, str]:
     # vLLM sets this variable itself for some checkpoints, so only its first process can tell that the user did.
     requantise = _inherited(
@@ -94,22 +101,24 @@ def _take_over(platform: Any, envs: Any) -> tuple[int, str]:
         mode, work = "exact", "with weights and scales as the checkpoint stores them"
         losses.append(deep_gemm_calls.admit_qwen(platform))
     losses.append(deep_gemm_calls.mark_compile_cache(envs, f"{__version__} {mode}"))
-    imports.when_imported(LOADER, lambda: loader.hook_in(mode != "off" and requantise))
+    imports.when_imported(LOADER, partial(loader.hook_in, requantises()))
     text = ". ".join([f"replaces DeepGEMM, {work}", *filter(None, losses)])
     return logging.WARNING if any(losses) else logging.INFO, text
 
 
 def register() -> None:
-    global _done
+    global _done, why_not_in_use
     if _done:
         return
     asked = environment().takeover
-    _done = True
+    _done, why_not_in_use = True, None
     try:
         platform = importlib.import_module("vllm.platforms").current_platform
         if reason := _reason_to_stay_out(platform, asked):
-            say(reason[0], f"is not in use: {reason[1]}")
+            level, why_not_in_use = reason
+            say(level, f"is not in use: {why_not_in_use}")
         else:
             say(*_take_over(platform, importlib.import_module("vllm.envs")))
     except Exception as error:  # vLLM lets a plugin's exception end the server
+        why_not_in_use = f"the plugin could not set itself up: {error!r}"
         say(logging.WARNING, f"could not set itself up in this vLLM: {error!r}. SM12X_GEMM_TAKEOVER=0 turns it off")

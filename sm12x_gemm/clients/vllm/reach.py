@@ -1,7 +1,9 @@
 """What the plugin does with a release of vLLM on a GPU. `sm12x-gemm info` asks too, so nothing here imports vLLM."""
 
+import importlib.util
 import logging
 import re
+from importlib import metadata
 
 from ...base.environment import environment
 from ...core import support
@@ -14,6 +16,13 @@ UPGRADE = "this vLLM sends nothing to DeepGEMM on SM12x. Upgrade vLLM to 0.24 or
 def is_tested(version: str) -> bool:
     """Only a release itself counts, with or without the label of the CUDA version that its wheel was built for."""
     return re.sub(r"\+cu\d+$", "", version) in TESTED
+
+
+def entry_point(group: str) -> metadata.EntryPoint | None:
+    """This library's plugin among an engine's `group`, if the engine will find it."""
+    point = next((each for each in metadata.entry_points(group=group) if each.module.startswith("sm12x_gemm")), None)
+    # An editable install keeps the entry points that its checkout had when it was installed.
+    return point if point and importlib.util.find_spec(point.module) else None
 
 
 def is_before(version: str, release: tuple[int, int]) -> bool:

@@ -1,0 +1,182 @@
+"""The child's side: it follows a worker's steps as far as the end of building the model."""
+
+import importlib
+import pickle
+import re
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from ....base.gpus import Gpu
+from ... import seams
+from ...parts import Verdict
+from ...report import Flag
+from ...seams import Seam
+from .. import flags, loader, plugin, reach, token_bytes
+from ..model import Model, variable
+from ..token_bytes import Read
+from . import Answer, Kind, Question, card, ranks
+from .savings import savings
+
+# A model that vLLM will compile sets the compiler up as it is built, which takes seconds.
+NO_COMPILER = Seam(
+    "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__", hook=lambda *given, **named: None
+)
+PLUGIN = "sm12x_gemm"
+NOT_INSTALLED = "vLLM will find the plugin only once sm12x-gemm is installed with pip, in its environment"
+# A reason that comes from a setting either names it, or is one of these.
+NAMES_A_SETTING = re.compile(r"--[a-z]|\b(VLLM|SM12X_GEMM)_[A-Z]")
+FLAGS_BEHIND = {
+    "LoRA is on": "--enable-lora",
+    "weights are offloaded": "--cpu-offload-gb or --offload-group-size",
+    "weight transfer is on": "--weight-transfer-config",
+    "context parallelism is on": "--decode-context-parallel-size or --prefill-context-parallel-size",
+    "tokens move between ranks": "--data-parallel-size or --prefill-context-parallel-size",
+    "EPLB is on": "--enable-eplb",
+    "HiSparse is on": "--attention-config",
+    "batch invariance is on": "VLLM_BATCH_INVARIANT or SM12X_GEMM_BATCH_INVARIANT",
+    "the model's dtype is torch.float32, not bfloat16 or float16": "--dtype",
+}
+
+
+class RefusedError(BaseException):
+    """Its message is all that the user needs. It is no Exception, as vLLM would catch that and lose the message."""
+
+
+@contextmanager
+def _step(failure: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # vLLM refuses with errors of every kind
+        raise RefusedError(f"{failure}: {_described(error)}") from error
+
+
+def _described(error: Exception) -> str:
+    if hasattr(error, "errors"):  # pydantic's, whose text also has every argument and a link
+        return "; ".join(each["msg"].removeprefix("Value error, ") for each in error.errors())
+    if isinstance(error, ValueError) and str(error):
+        return str(error).strip()
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__} in {place.name} ({Path(place.filename).name}:{place.lineno}): {error or place.line}"
+
+
+def _inspect_here(theirs: object, inspect: Callable[[], object]) -> object:
+    """vLLM would inspect a model's class in yet another process, so that CUDA does not start in its own."""
+    with _step("vLLM cannot import this model's code"):
+        return inspect()
+
+
+def _configuration(question: Question) -> Any:
+    with _step("vLLM refuses the flags"):
+        arguments = flags.engine_args(question.model, question.flags)
+    # These need files other than the configuration, and change no layer of the language model.
+    arguments.skip_tokenizer_init = arguments.language_model_only = True
+    arguments.reasoning_parser, arguments.reasoning_config = "", None
+    usage = importlib.import_module("vllm.usage.usage_lib").UsageContext.OPENAI_API_SERVER
+    inspection = Seam("vllm.model_executor.models.registry:_run_in_subprocess", hook=_inspect_here)
+    with _step("vLLM refuses this model with these flags"), seams.hooked(inspection):
+        return arguments.create_engine_config(usage)
+
+
+@contextmanager
+def _as_a_worker(config: Any) -> Iterator[None]:
+    utilities, workspace = map(importlib.import_module, ("vllm.utils.torch_utils", "vllm.v1.worker.workspace"))
+    with (
+        importlib.import_module("vllm.config").set_current_vllm_config(config),
+        ranks.first_rank(config.parallel_config),
+        utilities.set_default_torch_dtype(config.model_config.dtype),
+        seams.hooked(NO_COMPILER),
+        card.META,
+        card.OnMeta(),
+    ):
+        workspace.init_workspace_manager(card.META)
+        yield
+
+
+def _why_no_plugin() -> str | None:
+    allowed = variable("VLLM_PLUGINS")
+    return (
+        f"VLLM_PLUGINS leaves {PLUGIN} out" if allowed is not None and PLUGIN not in allowed else plugin.why_not_in_use
+    )
+
+
+def _reads(config: Any, load: loader.Load) -> list[Read]:
+    """Builds the model, and offers it to the parts if the plugin is in use."""
+    build, options = loader.BUILD.find(), {"vllm_config": config, "model_config": config.model_config}
+    load.excuse = absence = _why_no_plugin()
+    with _step("vLLM cannot build this model"), _as_a_worker(config):
+        root = build(**options) if absence else load.build(build, **options)
+        found = token_bytes.reads(Model(config, config.model_config, load.loader, False, True, root), load.adoption)
+    if not load.excuse:
+        return found
+    left = Verdict(None, load.excuse)
+    return [read if read.verdict.part and not absence else replace(read, verdict=left) for read in found]
+
+
+def _format_of(read: Read) -> str:
+    return type(getattr(read.module, "quant_method", None)).__name__
+
+
+def _kinds(reads: list[Read]) -> list[Kind]:
+    """The largest first. Norms and the like, which no part is offered, are one kind."""
+    groups: dict[tuple[Any, ...], list[int]] = {}
+    for read in reads:
+        is_minor = read.role == "other" and read.verdict is token_bytes.NO_PART
+        name = re.sub(r"^(.*\.)?\d+(\.|$)|^.*\.(?=lm_head$)", "", read.name) or read.verdict.part
+        kind = ("other parameters", "") if is_minor else (name, _format_of(read))
+        groups.setdefault((*kind, read.verdict), []).append(read.size)
+    kinds = (Kind(name, form, len(sizes), sum(sizes), *verdict) for (name, form, verdict), sizes in groups.items())
+    return sorted(kinds, key=lambda kind: -kind.weight_bytes)
+
+
+def _in_the_way(reasons: Iterable[str | None]) -> Iterator[str]:
+    for reason in dict.fromkeys(filter(None, reasons)):
+        if reason in FLAGS_BEHIND:
+            yield f"{reason} ({FLAGS_BEHIND[reason]})"
+        elif isinstance(reason, Flag) or NAMES_A_SETTING.search(reason):
+            yield str(reason)
+
+
+def answer(question: Question, dry: card.DryRuntime) -> Answer:
+    dry.warm.clear()
+    config = _configuration(question)
+    model_loader = importlib.import_module("vllm.model_executor.model_loader").get_model_loader(config.load_config)
+    load = loader.Load(model_loader, plugin.requantises(), is_dry=True)
+    reads, report = _reads(config, load), load.adoption.report
+    outcomes = [(part, reason) for part, reasons in report.outcomes.items() for reason in reasons]
+    with_weights = {read.verdict.part for read in reads}
+    return Answer(
+        config.model_config.architecture,
+        load.version,
+        config.parallel_config.world_size_across_dp,
+        _kinds(reads),
+        [(part, reason) for part, reason in outcomes if part not in with_weights],
+        list(_in_the_way([load.excuse, *(reason for _, reason in outcomes)])),
+        report.remarks + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
+        list(savings(reads, config.quant_config is not None)),
+        report.line(),
+        list(dry.warm),
+    )
+
+
+def start(gpu: Gpu) -> card.DryRuntime:
+    with _step("vLLM cannot be imported"):
+        dry = card.claim(gpu)
+        importlib.import_module("vllm.plugins").load_general_plugins()
+    if not _why_no_plugin():
+        plugin.register()  # in case it is run from a checkout
+    return dry
+
+
+def main(exchange: str) -> None:
+    """The file has the question, and gets the answer or the reason that there is none."""
+    question = pickle.loads(Path(exchange).read_bytes())
+    try:
+        outcome: Answer | str = answer(question, start(question.gpu))
+    except RefusedError as error:
+        traceback.print_exc()
+        outcome = str(error)
+    Path(exchange).write_bytes(pickle.dumps(outcome))

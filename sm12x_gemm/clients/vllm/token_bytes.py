@@ -1,0 +1,94 @@
+"""The bytes of weights that one decode token reads on this rank, and which of them this library's kernels read."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import torch
+
+from ..parts import Adoption, Verdict
+from ..seams import Seam
+from .experts import EXPERTS
+from .model import LAYERS, Model
+
+EMBEDDING, HEAD = (
+    Seam(f"{LAYERS}.vocab_parallel_embedding:{name}") for name in ("VocabParallelEmbedding", "ParallelLMHead")
+)
+DEEP_GEMM_CALLS = Verdict("DeepGEMM's calls", None)
+NO_PART = Verdict(None, "no part runs such a layer")
+ABSORBED = Verdict(None, "a decode step multiplies by a 16-bit copy of it, with torch.bmm")
+
+Role = Literal["linear", "experts", "head", "absorbed", "other"]
+
+
+@dataclass(frozen=True, slots=True)
+class Read:
+    """One module's own parameters."""
+
+    name: str
+    module: Any
+    role: Role
+    size: int  # the bytes that a token reads, on average
+    verdict: Verdict
+
+
+def _heads(model: Model) -> list[Any]:
+    """Some models with a tied head have no module for it, and multiply by their embeddings."""
+    if heads := model.layers_of(HEAD):
+        return list(heads.values())
+    is_tied = getattr(model.model_config.hf_text_config, "tie_word_embeddings", False)
+    makes_logits = model.model_config.runner_type == "generate" and model.is_last_stage
+    return list(model.layers_of(EMBEDDING).values())[: is_tied and makes_logits]
+
+
+def _calls_deep_gemm(layer: Any) -> bool:
+    """Whether vLLM has given a layer that it keeps a kernel that calls `deep_gemm`, which is this library."""
+    method = getattr(layer, "quant_method", None)
+    kernels = [type(getattr(method, name, None)) for name in ("fp8_linear", "kernel")]
+    return any("DeepGemm" in kind.__name__ for kind in (*kernels, getattr(method, "experts_cls", None) or object))
+
+
+def _own_bytes(module: Any) -> int:
+    """Tables of wide integers outside a quantised layer are looked up by token, and so are hardly read."""
+    is_quantised = hasattr(module, "quant_method")
+    own = (each for name, each in module.named_parameters(recurse=False) if not name.endswith("g_idx"))
+    return sum(each.nbytes for each in own if is_quantised or each.is_floating_point() or each.element_size() == 1)
+
+
+def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
+    heads, experts, tables = _heads(model), EXPERTS.find(), (EMBEDDING.find(), torch.nn.Embedding)
+    for name, module in model.modules.items():
+        size, verdict = _own_bytes(module), adoption.verdicts.get(module, NO_PART)
+        if verdict.reason and _calls_deep_gemm(module):
+            verdict = DEEP_GEMM_CALLS
+        if isinstance(module, experts):
+            # With expert parallelism a rank holds fewer experts, each of which is chosen as often.
+            yield Read(name, module, "experts", size * module.top_k // module.moe_config.num_experts, verdict)
+        elif module in heads:
+            yield Read(name, module, "head", size, verdict)
+        elif size and not isinstance(module, tables):
+            yield Read(name, module, "linear" if hasattr(module, "output_partition_sizes") else "other", size, verdict)
+
+
+def reads(model: Model, adoption: Adoption) -> list[Read]:
+    """For a model that is built and has yet to load its weights. Of an embedding a token reads one row: nothing."""
+    absorbed = {
+        module.kv_b_proj: adoption.verdicts.get(module)
+        for module in model.modules.values()
+        if hasattr(module, "kv_b_proj") and hasattr(module, "impl")
+    }
+
+    def as_decoded(read: Read) -> Read:
+        if read.module not in absorbed:
+            return read
+        verdict, size = absorbed[read.module], read.module.input_size * read.module.output_size_per_partition * 2
+        return replace(
+            read, role="absorbed", size=size, verdict=verdict if verdict and verdict.part == "mla" else ABSORBED
+        )
+
+    return [as_decoded(read) for read in _as_built(model, adoption)]
+
+
+def share_taken(model: Model, adoption: Adoption) -> float:
+    found = reads(model, adoption)
+    return sum(read.size for read in found if not read.verdict.reason) / max(1, sum(read.size for read in found))
