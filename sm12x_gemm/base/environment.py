@@ -14,7 +14,8 @@ from .gpus import MAX_SMS, Gpu, UnsupportedGpuError, gpu_named
 
 PREFIX = "SM12X_GEMM_"
 # What an engine's plugin can take over, beside DeepGEMM's calls.
-PARTS = ("moe", "linear", "bf16_linear", "fusion", "attention", "mla", "topk", "mhc")
+SHARED_PARTS = ("moe", "linear", "bf16_linear", "attention", "topk", "mhc")
+PARTS = (*SHARED_PARTS, "expert_block", "fusion", "mla")  # only vLLM has the last three
 
 
 @dataclass(frozen=True, slots=True)

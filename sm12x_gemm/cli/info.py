@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-from ..base.environment import PARTS, VARIABLES, environment, unknown_variables
+from ..base.environment import PARTS, SHARED_PARTS, VARIABLES, environment, unknown_variables
 from ..base.gpus import GPUS, gpu_for
 from ..clients.sglang import reach as in_sglang
 from ..clients.vllm import reach as in_vllm
@@ -124,9 +124,9 @@ def _first_capability() -> tuple[int, int] | None:
     return next((capability for _, capability, _ in _cards()), None)
 
 
-def _the_parts() -> str:
-    on = [part for part in PARTS if part not in environment().disable]
-    if len(on) == len(PARTS):
+def _the_parts(parts: tuple[str, ...]) -> str:
+    on = [part for part in parts if part not in environment().disable]
+    if len(on) == len(parts):
         return "the layers that it can run"
     return f"{'only ' + ', '.join(on) if on else 'no layers'}, because of SM12X_GEMM_DISABLE"
 
@@ -148,7 +148,7 @@ def _vllm_verdict(version: str) -> str:
     if excuse := in_vllm.why_no_parts(version, capability):
         return f"in vLLM the plugin will take only {calls}: {excuse}"
     caveat = "" if in_vllm.is_tested(version) else ". This version is untested, so each part must pass a trial first"
-    return f"in vLLM the plugin will take {calls}, and {_the_parts()}{caveat}"
+    return f"in vLLM the plugin will take {calls}, and {_the_parts(PARTS)}{caveat}"
 
 
 def _vllm(version: str) -> Iterator[str]:
@@ -168,7 +168,7 @@ def _sglang_verdict(version: str) -> str:
     reason = support.for_capability(capability).reason.rstrip(".") or in_sglang.why_not_this_gpu(capability)
     if reason := reason or in_sglang.why_not_this_release(version):
         return f"in SGLang the plugin will not act: {reason}"
-    return f"in SGLang the plugin will take {_the_parts()}"
+    return f"in SGLang the plugin will take {_the_parts(SHARED_PARTS)}"
 
 
 def _sglang(version: str) -> Iterator[str]:
