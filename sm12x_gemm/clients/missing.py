@@ -88,6 +88,14 @@ def _mark_for(heads: Tensor) -> Tensor:
     return torch.tensor(list(MARK[: heads.shape[1]]), dtype=torch.uint8, device=heads.device)
 
 
+def lacking(part: str, names: Sequence[str]) -> ValueError:
+    some = ", ".join(names[:3]) + (f" and {len(names) - 3} more" * (len(names) > 3))
+    return ValueError(
+        f"sm12x_gemm: the checkpoint lacks {some}, so the model would compute with whatever was in memory. "
+        f"Repair the checkpoint. SM12X_GEMM_DISABLE={part} loads it unchecked."
+    )
+
+
 class Watch:
     """The tensors that one model's first load must write."""
 
@@ -112,8 +120,4 @@ class Watch:
                 (part, each.name(place)) for place in (heads == _mark_for(heads)).all(1).nonzero()[:, 0].tolist()
             ]
         if absent:
-            names = ", ".join(name for _, name in absent[:3]) + (f" and {len(absent) - 3} more" * (len(absent) > 3))
-            raise ValueError(
-                f"sm12x_gemm: the checkpoint lacks {names}, so the model would compute with whatever was in memory. "
-                f"Repair the checkpoint. SM12X_GEMM_DISABLE={absent[0][0]} loads it unchecked."
-            )
+            raise lacking(absent[0][0], [name for _, name in absent])
