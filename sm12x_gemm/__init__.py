@@ -60,6 +60,7 @@ from .ops.logits.calls import (
     fp8_paged_mqa_logits,
     get_paged_mqa_logits_metadata,
 )
+from .ops.matmul.norm import Norm
 from .ops.mhc.calls import mhc_fused_post_pre, mhc_head, mhc_post, mhc_pre
 from .ops.moe.calls import moe
 from .ops.prenorm.calls import tf32_hc_prenorm_gemm
@@ -71,6 +72,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "FlashMLASchedMeta",
+    "Norm",
     "UnsupportedGpuError",
     "Weight",
     "bf16_gemm_nn",

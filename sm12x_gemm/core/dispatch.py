@@ -163,7 +163,7 @@ class Dispatcher:
                 runtime.placed.clear()
             runtime.placed[place] = address, ready
         # Autograd then notices if it has saved an output's old values.
-        _increment_version(outputs)
+        _increment_version(outputs if len(outputs) == 1 else [each for each in outputs if each is not None])
         pdl = get_pdl()
         for start, parameters in ready:
             start(parameters, pdl)

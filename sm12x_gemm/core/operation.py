@@ -21,12 +21,13 @@ class Operation(Protocol):
         self,
         call: str,
         inputs: list[Any],
-        outputs: list[Tensor],
+        outputs: list[Any],
         options: tuple[Any, ...] = (),
         sizes: tuple[int, ...] = (),
     ) -> None:
-        """Writes into `outputs`. `call` is the public name, for messages, and any input but the first may be None.
+        """Writes into `outputs`. `call` is the public name, for messages.
 
+        Any tensor but the first input and the last output may be None.
         `options` are literals, which torch.compile takes as constants. `sizes` may vary within one compiled graph.
         """
 
@@ -37,7 +38,7 @@ def _needs_operator(call: str, dispatcher: Dispatcher, inputs: list[Any], output
         raise NotImplementedError(
             f"{call}: torch.jit.trace cannot record this call. Use torch.export or torch.compile."
         )
-    given = [each for each in inputs if each is not None] + outputs
+    given = [each for each in inputs + outputs[:-1] if each is not None] + outputs[-1:]
     if not all(isinstance(each, Tensor) for each in given):
         return False  # the checks will name the argument
     tensors = inputs + outputs
@@ -72,7 +73,7 @@ def operation(
         def call_operation(
             call: str,
             inputs: list[Any],
-            outputs: list[Tensor],
+            outputs: list[Any],
             options: tuple[Any, ...] = (),
             sizes: tuple[int, ...] = (),
         ) -> None:

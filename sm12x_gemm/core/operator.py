@@ -20,6 +20,12 @@ _ARGUMENTS = "str call, Tensor?[] inputs, Tensor(a!)[] outputs, str options, Sym
 # Inductor cannot compile an operator that is given these types, so they travel as bytes. `types` has an index into
 # this for each tensor, which is 0 for one that travels as it is.
 _SENT_AS_BYTES = (None, torch.float8_e8m0fnu, torch.float4_e2m1fn_x2)
+_ABSENT = -1  # in `types`, for an output that is None. A list that an operator writes to cannot hold one
+
+
+def _with_absent(outputs: list[Any], types: list[int], count: int) -> list[Any]:
+    given = iter(outputs)
+    return [None if kind == _ABSENT else next(given) for kind in types[-count:]]
 
 
 _library.define("copy_bytes(Tensor x) -> Tensor")
@@ -59,21 +65,22 @@ def define_operator(
             refuse_negated(call, tensor_name, tensor)
 
     def run(call: str, inputs: list[Any], outputs: list[Any], options: str, sizes: list[int], types: list[int]) -> None:
-        check_signs(call, inputs + outputs)
-        tensors = [x.view(_SENT_AS_BYTES[kind]) if kind else x for x, kind in zip(inputs + outputs, types, strict=True)]
+        check_signs(call, tensors := inputs + _with_absent(outputs, types, len(dispatcher.outputs)))
+        tensors = [x.view(_SENT_AS_BYTES[kind]) if kind > 0 else x for x, kind in zip(tensors, types, strict=True)]
         if first_input:
             tensors[0] = first_input(tensors[0])
         dispatcher.run(call, tensors[: len(inputs)], tensors[len(inputs) :], _parse_options(options), tuple(sizes))
 
     def run_on_meta(call: str, inputs: list[Any], outputs: list[Any], *rest: Any) -> None:
-        check_signs(call, inputs + outputs)
+        check_signs(call, inputs + _with_absent(outputs, rest[-1], len(dispatcher.outputs)))
         # One meta tensor among real ones leads here too, and is for the checks to refuse.
         if not all(each is None or each.is_meta for each in inputs + outputs):
             run(call, inputs, outputs, *rest)
 
     def run_with_history(call: str, inputs: list[Any], outputs: list[Any], *rest: Any) -> None:
         if sources := gradients.sources_among(inputs + outputs):
-            gradients.check_outputs(call, dict(zip(dispatcher.outputs, outputs, strict=True)), inputs)
+            named = zip(dispatcher.outputs, _with_absent(outputs, rest[-1], len(dispatcher.outputs)), strict=True)
+            gradients.check_outputs(call, {name: each for name, each in named if each is not None}, inputs)
         with torch._C._AutoDispatchBelowAutograd():
             operator(call, inputs, outputs, *rest)
         if sources:
@@ -85,10 +92,12 @@ def define_operator(
     _library.impl(name, run_with_history, "Autograd")
     operator = getattr(torch.ops.sm12x_gemm, name).default
 
-    def call_operator(call: str, inputs: list[Any], outputs: list[Tensor], options: Any, sizes: Any) -> None:
+    def call_operator(call: str, inputs: list[Any], outputs: list[Any], options: Any, sizes: Any) -> None:
         tensors = inputs + outputs
         types = [_SENT_AS_BYTES.index(x.dtype) if x is not None and x.dtype in _SENT_AS_BYTES else 0 for x in tensors]
         sent = [x.view(torch.uint8) if kind else x for x, kind in zip(tensors, types, strict=True)]
-        operator(call, sent[: len(inputs)], sent[len(inputs) :], f"{_constant(options)}", list(sizes), types)
+        types = [_ABSENT if x is None and at >= len(inputs) else types[at] for at, x in enumerate(tensors)]
+        written = [x for x in sent[len(inputs) :] if x is not None]
+        operator(call, sent[: len(inputs)], written, f"{_constant(options)}", list(sizes), types)
 
     return call_operator

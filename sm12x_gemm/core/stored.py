@@ -51,9 +51,13 @@ def check_version(record: dict[str, Any], version: int, what: str) -> None:
 
 
 def decode(kind: Any, value: Any, name: str) -> Any:
-    """`value` as a `kind`: a bool, a size, a Literal, or a dataclass of those, which may be optional."""
+    """`value` as a `kind`: a bool, a size, a Literal, or a dataclass or tuple of those, which may be optional."""
     if type(None) in get_args(kind):
         return None if value is None else decode(get_args(kind)[0], value, name)
+    if get_origin(kind) is tuple:
+        if not isinstance(value, (list, tuple)):
+            raise ValueError(f"{name} is {show(value)}, but must be a list")
+        return tuple(decode(get_args(kind)[0], item, name) for item in value)
     if isinstance(kind, type) and is_dataclass(kind):
         types = {field.name: field.type for field in fields(kind)}
         if not isinstance(value, dict):

@@ -16,6 +16,7 @@ from .linear_layer import (
     most_exact_rows_on,
     tensors_of,
 )
+from .stages import activated
 
 ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
 
@@ -30,21 +31,6 @@ def _one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) ->
         half = len(values) // 2
         scales[-1] = scales[-1].repeat(half) if interleaved else scales[-1].repeat_interleave(half)
     return dequantise_weight(values, *scales)
-
-
-def _activate(both: Tensor, activation: str, limit: float | None) -> Tensor:
-    if activation == "relu2":
-        return both.relu().square()
-    gate, up = (both[:, 0::2], both[:, 1::2]) if activation == "swigluoai" else both.chunk(2, dim=1)
-    if (limit := 7.0 if limit is None and activation.startswith("swigluoai") else limit) is not None:
-        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    if activation in ("swigluoai", "swigluoai_uninterleave"):
-        return gate * torch.sigmoid(1.702 * gate) * (up + 1)
-    if activation in ("gelu", "gelu_tanh"):
-        return torch.nn.functional.gelu(gate, approximate="none" if activation == "gelu" else "tanh") * up
-    if activation == "silu":
-        return torch.nn.functional.silu(gate) * up
-    raise ValueError(f"moe: activation is {activation!r}, but must be one that sm12x_gemm.moe lists.")
 
 
 def quantises_slots(
@@ -96,7 +82,7 @@ def moe(
             continue
         tokens, choices = (topk_ids == chosen).nonzero(as_tuple=True)
         both = as_input(x[tokens], True) @ _one_expert(w13, expert, activation == "swigluoai").T
-        hidden = _activate(both if w13_bias is None else both + w13_bias[expert], activation, swiglu_limit)
+        hidden = activated(both if w13_bias is None else both + w13_bias[expert], activation, swiglu_limit)
         result = as_input(hidden, False) @ _one_expert(w2, expert).T
         result = result if w2_bias is None else result + w2_bias[expert]
         total.index_add_(0, tokens, result * topk_weights[tokens, choices, None])

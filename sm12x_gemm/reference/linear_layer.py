@@ -1,5 +1,7 @@
 """The linear layer. It decodes weights by rules of its own, so that it can disagree with the product."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from ..weights.crossing import most_exact_rows, why_linear_cannot_quantise
 from ..weights.formats import format_of_tensors
 from ..weights.weight import Weight
 from .operands import dequantise
+from .stages import activated, normed
 
 AnyWeight = Weight | Tensor | tuple[Tensor, ...]
 
@@ -149,21 +152,45 @@ def multiplied_tokens(x: Tensor, weight: AnyWeight, quantises: bool) -> Tensor:
     return linear_input(x, parts[1], True, is_by_row(parts)) if quantises else linear_input(x, None, False)
 
 
+def staged_tokens(x: Tensor, norm: Any, input_activation: str | None, limit: float | None) -> Tensor:
+    """What the stage before the product makes of x, in its type."""
+    if norm is not None:
+        return normed(x, norm)
+    return activated(x.double(), input_activation, limit).to(x.dtype) if input_activation else x
+
+
 def linear(
     x: Tensor,
-    weight: Weight | Tensor,
+    weight: Any,
     weight_scales: Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Any = None,
     *,
     global_scale: Tensor | None = None,
-    quantize_input: Quantising = None,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
-    """x @ weight.T + bias."""
+    quantize_input: Any = None,
+    out_dtype: Any = None,
+    out: Any = None,
+    norm: Any = None,
+    input_activation: str | None = None,
+    activation: str | None = None,
+    swiglu_limit: float | None = None,
+) -> Any:
+    """x @ weight.T + bias, with any stage before and after it."""
+    x = staged_tokens(x, norm, input_activation, swiglu_limit)
+    if isinstance(weight, (list, tuple)):
+        options = {"bias": bias, "quantize_input": quantize_input, "out_dtype": out_dtype, "out": out}
+        own = [
+            {name: value[at] if isinstance(value, (list, tuple)) else value for name, value in options.items()}
+            for at in range(len(weight))
+        ]
+        after: dict[str, Any] = {"activation": activation, "swiglu_limit": swiglu_limit}
+        return [linear(x, each, **after, **more) for each, more in zip(weight, own, strict=True)]
     others = [each for each in (weight_scales, global_scale) if each is not None]
     whole: AnyWeight = weight if isinstance(weight, Weight) else (weight, *others)
-    real = dequantise_weight(whole)
-    out = x.new_empty((*x.shape[:-1], len(real)), dtype=out_dtype) if out is None else out
-    product = multiplied_tokens(x, whole, quantises_at(x, whole, quantize_input)) @ real.T
-    return out.copy_((product if bias is None else product + bias.to(out.dtype)).view(out.shape))
+    real, dtype = dequantise_weight(whole), out.dtype if out is not None else out_dtype or x.dtype
+    if real.dim() == 3:
+        result = torch.einsum("thk,hnk->thn", x.double(), real)
+    else:
+        result = multiplied_tokens(x, whole, quantises_at(x, whole, quantize_input)) @ real.T
+        result = (result if bias is None else result + bias.to(dtype)).view(*x.shape[:-1], len(real))
+    result = activated(result, activation, swiglu_limit) if activation else result
+    return result.to(dtype) if out is None else out.copy_(result)

@@ -4,8 +4,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import GetAttrKey, register_pytree_node
 
+from ..base.pytrees import register_tensor_holder
 from .formats import FORMATS
 
 
@@ -46,19 +46,7 @@ class Weight:
             raise ValueError(f"Weight: zeros is given, but must be None, as {self.format!r} has no zero points.")
 
 
-_TENSORS = ("values", "scales", "zeros", "global_scale")
-
-# As a pytree, a Weight can be an input of torch.export and of the other tracers.
-register_pytree_node(
-    Weight,
-    lambda weight: ([getattr(weight, name) for name in _TENSORS], weight.format),
-    lambda tensors, format: Weight(format, **dict(zip(_TENSORS, tensors, strict=True))),
-    flatten_with_keys_fn=lambda weight: (
-        [(GetAttrKey(name), getattr(weight, name)) for name in _TENSORS],
-        weight.format,
-    ),  # type: ignore[misc]
-    serialized_type_name="sm12x_gemm.Weight",
-)
+register_tensor_holder(Weight, ("values", "scales", "zeros", "global_scale"), ("format",))
 
 
 def unpacked(call: str, name: str, weight: Any) -> tuple[str | None, Any, Any, Any, Any]:

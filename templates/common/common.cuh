@@ -19,6 +19,12 @@ DEVICE int in_quad() { return lane() % 4; }
 
 DEVICE float shuffle_xor(float value, int mask) { return as_float(shuffle_xor(as_bits(value), mask)); }
 
+DEVICE float warp_total(float value) {
+#pragma unroll
+    for (int mask = 16; mask > 0; mask /= 2) value += shuffle_xor(value, mask);
+    return value;
+}
+
 // The sum over this lane and those below it.
 DEVICE int prefix_sum(int value) {
 #pragma unroll

@@ -251,6 +251,7 @@ DEVICE u32 shuffle(u32 value, int lane) { return __shfl_sync(~0u, value, lane); 
 DEVICE u32 shuffle_xor(u32 value, int mask) { return __shfl_xor_sync(~0u, value, mask); }
 DEVICE u32 ballot(bool vote) { return __ballot_sync(~0u, vote); }
 DEVICE u32 warp_sum(u32 value) { return __reduce_add_sync(~0u, value); }
+DEVICE u32 warp_max(u32 value) { return __reduce_max_sync(~0u, value); }
 DEVICE void sync_warp() { __syncwarp(); }
 DEVICE void sync_block() { __syncthreads(); }
 
@@ -288,6 +289,9 @@ DEVICE Words<4> load_cluster(const Words<4>* p, int rank) {
 // No thread reads or writes global memory before it has called griddep_wait().
 DEVICE void griddep_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 DEVICE void griddep_launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+// Makes this thread's stores visible to a kernel that starts after a griddep_launch_dependents() that follows.
+DEVICE void fence_device() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
 
 // The one exception. A call's second kernel starts only when its first has waited, and so may read the call's inputs.
 // This marks such a kernel for the simulator.

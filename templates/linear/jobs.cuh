@@ -2,7 +2,8 @@
 // Each part then leaves its float32 sums in scratch, and linear_finish.cu adds them in order.
 
 constexpr Float OUT = Float::{{ plan.out_type }}, BIAS = OUT;
-constexpr bool ALIGNED_OUT = {{ plan.aligned }}, GATED = false, INTERLEAVED = false;
+constexpr bool ALIGNED_OUT = {{ plan.aligned }};
+/*% include "matmul/results/activation.cuh" %*/
 /*% include "matmul/tile_shape.cuh" %*/
 /*% include "matmul/results/stored.cuh" %*/
 

@@ -3,6 +3,7 @@
 
 constexpr int TILES = {{ plan.tiles }}, WARPS_K = {{ plan.warps_k }}, WARPS = {{ plan.warps }}, THREADS = 32 * WARPS;
 constexpr int TOKEN_TILES = {{ plan.token_tiles }};
+constexpr bool TOKENS_ARE_SHARED = {{ shares_tokens | default(false) }};  // the block has them in shared memory
 /*% include "matmul/runs.cuh" %*/
 /*% include "matmul/warp_sums.cuh" %*/
 
@@ -49,7 +50,8 @@ struct Trip {
     DEVICE void multiply(Sums& sums, const u8* const (&tokens)[TOKEN_TILES], u32 first) const {
         const auto token_piece = [&](int r, int j, int piece) {
             const auto* from = reinterpret_cast<const Words<4>*>(tokens[j] + 2 * u64(byte_of(first) * 8 / BITS));
-            return is_real(first, r) ? load(from + RUN_K / 2 * r + piece) : Words<4>{};
+            if (!is_real(first, r)) return Words<4>{};
+            return TOKENS_ARE_SHARED ? from[RUN_K / 2 * r + piece] : load(from + RUN_K / 2 * r + piece);
         };
         Words<4> early[TRIP_RUNS][TOKEN_TILES][RUN_K / 8];
 #pragma unroll

@@ -1,9 +1,8 @@
 // A weight of any format, read as its checkpoint holds it. In every product here the weight takes the MMA's 16-row
 // side, and eight tokens take its columns.
-/*% include "common/ptx.cuh" %*/
-/*% include "common/common.cuh" %*/
-/*% include "common/mma.cuh" %*/
-/*% include "common/any_float.cuh" %*/
+/*% if not is_nested | default(false) %*/
+/*% include "matmul/common.cuh" %*/
+/*% endif %*/
 
 enum class ScaleType { none, f32, bf16, f16, packed, e8m0, e4m3 };
 

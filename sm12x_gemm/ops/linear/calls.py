@@ -1,27 +1,23 @@
 """linear: a layer for people who write their own model code, with its gradient."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...base.encoding import FLOATS, require
+from ...base.encoding import require
 from ...base.formats import Quantising
-from ...base.scalars import at_most
-from ...weights.formats import FORMATS, VALUE_DTYPES, format_of_tensors
 from ...weights.weight import Weight
-from ..gemm.checks import MAX_OUTPUTS
-from ..gemm.problem import MAX_M, MAX_N
-from . import launch
+from ..matmul.activation import rows_of_a_column
+from ..matmul.norm import Norm
+from . import launch, stages
 from .gradient import input_gradient
+from .layer import as_rows, checked_layer
 
 
 def _forward(x: Tensor, parts: list[Any], options: tuple[str, Quantising], out: Tensor) -> Tensor:
-    if x.dim() == 2:
-        launch.linear("linear", [x, *parts], [out], options)
-    else:
-        rows = x.shape[:-1].numel()
-        launch.linear("linear", [x.reshape(rows, x.shape[-1]), *parts], [out.view(rows, out.shape[-1])], options)
+    launch.linear("linear", [as_rows(x), *parts], [as_rows(out)], options)
     return out
 
 
@@ -66,22 +62,34 @@ def _needs_gradient(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.requires_grad
 
 
+def _refuse(kind: str, **arguments: Any) -> None:
+    for name, value in arguments.items():
+        if value is not None:
+            raise TypeError(f"linear: {name} is given, but must be None with {kind}.")
+
+
 def linear(
     x: Tensor,
-    weight: Weight | Tensor,
+    weight: Weight | Tensor | Sequence[Weight | Tensor],
     weight_scales: Tensor | None = None,
-    bias: Tensor | None = None,
+    bias: Tensor | Sequence[Tensor | None] | None = None,
     *,
     global_scale: Tensor | None = None,
-    quantize_input: Quantising = None,
-    out_dtype: torch.dtype | None = None,
-    out: Tensor | None = None,
-) -> Tensor:
+    quantize_input: Quantising | Sequence[Quantising] = None,
+    out_dtype: torch.dtype | Sequence[torch.dtype | None] | None = None,
+    out: Tensor | Sequence[Tensor | None] | None = None,
+    norm: Norm | None = None,
+    input_activation: str | None = None,
+    activation: str | None = None,
+    swiglu_limit: float | None = None,
+) -> Any:
     """x @ weight.T + bias, for a weight as its checkpoint holds it. Up to 16 rows take one launch.
 
     Args:
         x: bfloat16 or float16 [..., K], with any strides.
-        weight: A `Weight` of N x K values. Or its bare values, whose type and scales then tell the format.
+        weight: A `Weight` of N x K values. Or its bare values, whose type and scales then tell the format. Or a list of
+            up to four `Weight`s of any formats: `bias` and `out` are then lists too, and `quantize_input` and
+            `out_dtype` may be. Or bfloat16 [H, N, K], with a matrix for each head of x [T, H, K].
         weight_scales, global_scale: The other tensors of bare values, as in `Weight`.
         bias: bfloat16, float16 or float32 [N]. It is rounded to the type of the result.
         quantize_input: Whether x is quantised: to FP8 for FP8 and MXFP4 weights, or to NVFP4 for NVFP4 weights, which
@@ -89,59 +97,41 @@ def linear(
             None means "prefill" for FP8 and MXFP4 weights, and False for the others.
         out_dtype: bfloat16, float16 or float32. The default is the type of `out`, or else of x.
         out: Where to write the result.
+        norm: A `Norm`, which x gets first.
+        input_activation: One of `moe`'s activations, which x gets first. With a gate, x has 2 K columns.
+        activation: The same, after the product. With a gate, the result has N / 2 columns.
+        swiglu_limit: As in `moe`, for either of those.
 
     Returns:
-        [..., N]. It has a gradient for x, for bias and for a 16-bit weight.
+        [..., N], or a list of such for a list of weights. For one matrix with no norm and no activation, it has a
+        gradient for x, for bias and for a 16-bit weight.
 
     Raises:
         TypeError, ValueError: An argument has the wrong type, shape, alignment or device, or `out` overlaps an input.
     """
     require("linear", "x", x, (torch.bfloat16, torch.float16))
-    zeros = None
-    if isinstance(weight, Weight):
-        zeros = weight.zeros
-        for name, given in (("weight_scales", weight_scales), ("global_scale", global_scale)):
-            if given is not None:
-                raise TypeError(
-                    f"linear: {name} is given, but must be None as weight is a Weight. Pass a bias by name."
-                )
-        format, weight_scales, global_scale = FORMATS[weight.format], weight.scales, weight.global_scale
-        require("linear", "weight", weight := weight.values, format.value_dtypes, (2,))
-    else:
-        require("linear", "weight", weight, VALUE_DTYPES, (2,))
-        format = format_of_tensors(weight, weight_scales)
-    n, k = format.size(weight)
-    if x.dim() == 0 or x.shape[-1] != k:
-        raise ValueError(f"linear: x has shape {tuple(x.shape)}, but must end in {k} as weight holds {n} x {k} values.")
-    if out_dtype is not None and out_dtype not in FLOATS:
-        raise TypeError(f"linear: out_dtype is {out_dtype!r}, but must be None or {' or '.join(map(str, FLOATS))}.")
-    is_prefill = isinstance(quantize_input, str) and quantize_input == "prefill"
-    if not (is_prefill or quantize_input is None or isinstance(quantize_input, bool)):
-        raise TypeError(f"linear: quantize_input is {quantize_input!r}, but must be True, False, None or 'prefill'.")
-    rows, shape = x.shape[:-1].numel(), (*x.shape[:-1], n)
-    at_most("linear", "the number of rows in x", rows, MAX_M)
-    at_most("linear", "N (the rows of weight)", n, MAX_N)
-    at_most("linear", "the number of elements in the result", rows * n, MAX_OUTPUTS)
-    if out is not None:
-        require("linear", "out", out, (out_dtype,) if out_dtype else FLOATS)
-        if out.shape != shape or not (out.dim() == 2 or out.is_contiguous()):
-            raise ValueError(
-                f"linear: out has shape {tuple(out.shape)} and strides {out.stride()}, but must have shape {shape}, "
-                "and be contiguous unless that has two dimensions."
-            )
-    if isinstance(bias, Tensor):
-        bias = bias.contiguous()
+    limit = stages.checked_activations(norm, input_activation, activation, swiglu_limit)
+    is_staged = not (norm is None and input_activation is None and activation is None)
+    gates = rows_of_a_column(input_activation), rows_of_a_column(activation)
+    if isinstance(weight, (list, tuple)):
+        _refuse("a list of weights", weight_scales=weight_scales, global_scale=global_scale)
+        layers = stages.listed_layers(x, weight, bias, quantize_input, out_dtype, out, *gates)
+        return stages.staged(x, layers, norm, input_activation, activation, limit)
+    if isinstance(values := weight.values if isinstance(weight, Weight) else weight, Tensor) and values.dim() == 3:
+        unused = {"weight_scales": weight_scales, "global_scale": global_scale, "bias": bias, "norm": norm}
+        _refuse("a batch of weights", **unused, input_activation=input_activation, activation=activation)
+        return stages.batched(x, values, out_dtype, out)
+    layer = checked_layer(x, weight, weight_scales, global_scale, bias, quantize_input, out_dtype, out, "", *gates)
+    if is_staged:
+        return stages.staged(x, [layer], norm, input_activation, activation, limit)[0]
 
-    parts, dtype = (
-        [weight, weight_scales, global_scale, zeros, bias],
-        out.dtype if out is not None else out_dtype or x.dtype,
-    )
+    values, scales, global_scale, _, bias = layer.parts
     if (
         torch.is_grad_enabled()
-        and (x.requires_grad or weight.requires_grad or _needs_gradient(bias))
+        and (x.requires_grad or values.requires_grad or _needs_gradient(bias))
         # Quantised tensors have no gradient. If they ask for one, the plain call's backward pass says so.
-        and not any(map(_needs_gradient, (weight_scales, global_scale, None if weight_scales is None else weight)))
+        and not any(map(_needs_gradient, (scales, global_scale, None if scales is None else values)))
     ):
-        result: Tensor = _WithGradient.apply(x, *parts, format.name, quantize_input, dtype)
-        return result if out is None else out.copy_(result)
-    return _forward(x, parts, (format.name, quantize_input), x.new_empty(shape, dtype=dtype) if out is None else out)
+        result = _WithGradient.apply(x, *layer.parts, layer.format, layer.quantize_input, layer.dtype)
+        return result if layer.out is None else layer.out.copy_(result)
+    return _forward(x, layer.parts, (layer.format, layer.quantize_input), layer.result(x))

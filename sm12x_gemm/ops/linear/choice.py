@@ -36,7 +36,9 @@ NARROW_SHAPES = (
 
 
 @lru_cache(maxsize=256)
-def _stream_plans(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> tuple[LinearStreamPlan, ...]:
+def stream_plans(
+    shape: LinearProblem, token_tiles: int, gpu: Gpu, idle_warps: bool = False
+) -> tuple[LinearStreamPlan, ...]:
     every = (
         LinearStreamPlan(
             matrix=shape.matrix,
@@ -48,13 +50,14 @@ def _stream_plans(shape: LinearProblem, token_tiles: int, gpu: Gpu) -> tuple[Lin
             token_tiles=token_tiles,
             spare_registers=SM12X_SPARE_REGISTERS * gpu.is_sm12x,
             out_type=shape.out_type,
+            activation=shape.activation,
         )
         for tiles, warps_n, warps_k, trip_bytes, overlaps in product(
             (1, 2), (1, 2, 4), (*WARPS_K, 6, 12), TRIP_BYTES, (False, True)
         )
         if tiles <= warps_k and warps_n * warps_k <= 16 and (trip_bytes > 64 or shape.matrix.row_bytes < 1024)
     )
-    return tuple(plan for plan in every if plan.is_sound)
+    return tuple(plan for plan in every if plan.is_sound or (idle_warps and plan.fits and plan.trips == 1))
 
 
 def _narrow_plans(plan: LinearTilePlan, gpu: Gpu) -> Iterator[LinearTilePlan]:
@@ -67,7 +70,11 @@ def _narrow_plans(plan: LinearTilePlan, gpu: Gpu) -> Iterator[LinearTilePlan]:
 @lru_cache(maxsize=256)
 def _tile_plans(shape: LinearProblem, gpu: Gpu) -> tuple[LinearTilePlan, ...]:
     plan = LinearTilePlan(
-        matrix=shape.matrix, whole_scales=shape.whole_scales, out_type=shape.out_type, aligned=shape.aligned
+        matrix=shape.matrix,
+        whole_scales=shape.whole_scales,
+        out_type=shape.out_type,
+        aligned=shape.aligned,
+        activation=shape.activation,
     )
     return *in_every_shape(plan, gpu, shape.invariant), *(() if shape.invariant else _narrow_plans(plan, gpu))
 
@@ -76,7 +83,7 @@ def _tile_plans(shape: LinearProblem, gpu: Gpu) -> tuple[LinearTilePlan, ...]:
 def _possible(problem: LinearProblem, gpu: Gpu) -> tuple[Plan, ...]:
     shape = problem.for_any_m()
     heights = range(ceil_div(problem.m, 8), 3) if problem.streams else ()
-    return *(plan for height in heights for plan in _stream_plans(shape, height, gpu)), *_tile_plans(shape, gpu)
+    return *(plan for height in heights for plan in stream_plans(shape, height, gpu)), *_tile_plans(shape, gpu)
 
 
 @choice.typical_sizes.register

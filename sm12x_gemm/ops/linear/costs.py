@@ -68,4 +68,4 @@ def _tile_us(plan: LinearTilePlan, problem: LinearProblem, gpu: Gpu) -> float:
 
 @estimate.register
 def _stream_us(plan: LinearStreamPlan, problem: LinearProblem, gpu: Gpu) -> float:
-    return stream_us(plan, gpu, ceil_div(plan.matrix.n, plan.block_n), 1, problem.m)
+    return stream_us(plan, gpu, plan.blocks, 1, problem.m)

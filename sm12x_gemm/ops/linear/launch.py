@@ -1,102 +1,139 @@
-"""Checks the arguments of `linear`, and picks its route: tokens in 16 bits, or a GEMM's kernels."""
+"""The operations of `linear`: that of a plain layer, and that of one with stages or several weights."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...base.encoding import FLOATS
 from ...base.environment import environment
 from ...base.formats import FLOAT_TYPES, Quantising
-from ...base.integers import align, ceil_div
-from ...core.arguments import Arguments, byte_strides
+from ...core import planner
+from ...core.arguments import Arguments
+from ...core.costs import estimate
 from ...core.launch import Launch, announce, choose
 from ...core.operation import operation
-from ...weights.crossing import most_exact_rows, why_linear_cannot_quantise
-from ..gemm.operands import has_aligned_rows
-from ..matmul.operand import Operand, check_weight
-from ..matmul.tokens import plain_tokens, with_aligned_rows
-from . import by_gemm, costs
-from .by_gemm import NAMES
-from .plan import LinearStreamPlan, LinearTilePlan
-from .problem import LinearProblem
+from ..matmul.activation import Activation, rows_of_a_column
+from ..matmul.norm import MAX_NORM_K, NORM_INPUTS, NORM_OUTPUTS, check_norm, row_fields
+from ..matmul.operand import WeightNames
+from ..matmul.tokens import with_aligned_rows
+from .feed import Feed, Stage
+from .joined import MAX_WEIGHTS, JoinedPlan, JoinedProblem, largest_us
+from .product import Gate, Product
+from .tokens import TokensProblem
 
-PREFETCH_US = 0.7  # about the gap between two kernels, in which memory would otherwise idle. More delays the loads
-
-
-def _streamed(arguments: Arguments, plan: LinearStreamPlan, weight: Operand, x: Tensor, out: Tensor) -> Launch:
-    matrix = weight.matrix
-    affordable = align(round(arguments.gpu.read_gb_s * 1e3 * PREFETCH_US / matrix.n), 128)
-    fields = {"weight": weight.fields, "x": "x", "out": "out", "m": len(x)}
-    fields |= {"x_stride": byte_strides(x)[0], "out_stride": byte_strides(out)[0]}
-    fields["prefetch_bytes"] = 0 if matrix.is_ragged else min(affordable, matrix.row_bytes)
-    return Launch(plan, ceil_div(matrix.n, plan.block_n), fields)
-
-
-def _tiled(
-    arguments: Arguments, plan: LinearTilePlan, problem: LinearProblem, weight: Operand, x: Tensor, out: Tensor
-) -> list[Launch]:
-    (batches, batch_rows), cut = plan.batches(len(x)), costs.best_cut(plan, problem, arguments.gpu)
-    arguments.scratch("parts", (cut.parts, batch_rows, plan.block_n), torch.float32)
-    cuts = {"parts": "parts" if cut.parts else None, "m": len(x), "batch_rows": batch_rows, "batches": batches}
-    shared = {
-        "weight": weight.fields,
-        "results": {"out": "out", "stride": byte_strides(out)[0], "limit": 0.0},
-        "cuts": cuts | {"whole_tiles": cut.whole_tiles, "splits": cut.splits},
-    }
-    jobs = cut.whole_tiles + cut.parts
-    grid = jobs if plan.warps_k > 1 else min(jobs, arguments.sms * plan.blocks_per_sm)
-    fields = {
-        "first_half": weight.tensor_map(plan.block_n, plan.stage_k),
-        "second_half": None,
-        "tokens": plain_tokens(plan, ("x", x), min(batch_rows, len(x))),
-        "jobs": jobs,
-        "read_once": batches == 1,
-    }
-    finish = [Launch(plan.finish, cut.cut_tiles * batch_rows // 8, shared)] if cut.parts else []
-    return [Launch(plan, grid, shared | fields), *finish]
+NAMES = WeightNames("weight", "weight_scales", "global_scale", "the weight's zeros", "bias")
+# The first weight of a list keeps the names that a single one has.
+LISTED = (
+    NAMES,
+    *(
+        WeightNames._make(
+            [*(f"weight[{at}]{part}" for part in ("", ".scales", ".global_scale", ".zeros")), f"bias[{at}]"]
+        )
+        for at in range(1, MAX_WEIGHTS)
+    ),
+)
+OUTS = "out", *(f"out[{at}]" for at in range(1, MAX_WEIGHTS))
+NORM_LAUNCH_US = 1.0  # what a norm takes more in a launch of its own than in each block of the product
+NORM_PREFETCH_SHARE = 2  # of the usual prefetch, since memory would idle during a block's norm too
 
 
-def _quantises_beyond(arguments: Arguments, weight: Operand, wish: Quantising) -> int | None:
-    """The number of rows beyond which the tokens are quantised, or None if they never are."""
-    matrix, format = weight.matrix, weight.matrix.format
-    obstacle = why_linear_cannot_quantise(format, matrix.scale_depth, matrix.k, matrix.swizzled)
-    if wish == "prefill" or (wish is None and format.token_type == "e4m3"):
-        most = None if obstacle else most_exact_rows(format, matrix.scale_depth, arguments.gpu)
-        return 0 if most and environment().batch_invariant else most
-    if wish and obstacle:
-        raise arguments.error(f"quantize_input is True, but must not be, as {obstacle}.")
-    return 0 if wish else None
+def _check_tokens(arguments: Arguments) -> Tensor:
+    x = arguments.tensor("x", [torch.bfloat16, torch.float16], 2)
+    arguments.rows_aligned("x")
+    return x
 
 
 @operation("linear", inputs=("x", *NAMES), outputs=("out",), first_input=with_aligned_rows)
 def linear(arguments: Arguments, format: str, quantize_input: Quantising) -> list[Launch]:
-    x, out = arguments.tensor("x", [torch.bfloat16, torch.float16], 2), arguments.tensor("out", FLOATS, 2)
-    weight = check_weight(arguments, NAMES, format, 2, FLOAT_TYPES[x.dtype])
-    arguments.rows_aligned("x")
-    arguments.writable("out")
-    arguments.check_device()
-    most_exact = _quantises_beyond(arguments, weight, quantize_input)
-    if not out.numel():
+    x, product = _check_tokens(arguments), Product(arguments, NAMES, "out", format, quantize_input)
+    if not product.out[1].numel():
         return []
-    if weight.matrix.type == "bf16" or not weight.matrix.k:
-        return [by_gemm.unquantised(arguments, weight, x, out)]
+    product.announce()
+    feed = Feed(arguments, x, [product.form])
+    return feed.launches + product.launches(feed)
 
-    problem = LinearProblem(
-        m=len(x),
-        matrix=weight.matrix,
-        out_type=FLOAT_TYPES[out.dtype],
-        aligned=has_aligned_rows(out[None]),
-        whole_scales=weight.whole_scales,
-        invariant=environment().batch_invariant,
-        only_few=most_exact is not None,
-    )
-    if most_exact is not None:
-        route = by_gemm.QuantisedRoute(arguments, weight, x, out)
-        # Both routes are announced, so that a manifest, and a warm-up, covers every number of tokens.
-        for each in (problem, *route.problems) if most_exact else ():
-            announce(each, arguments)
-        if len(x) > most_exact:
-            return route.launches()
-    plan = choose(problem, arguments)
-    if isinstance(plan, LinearStreamPlan):
-        return [_streamed(arguments, plan, weight, x, out)]
-    return _tiled(arguments, plan, problem, weight, x, out)
+
+def _first_stage(arguments: Arguments, norm: tuple[float, float] | None, gate: Gate | None) -> Stage | None:
+    x, out = arguments.tensors["x"], arguments.tensors["norm.out"]
+    if norm:
+        form, fields = check_norm(arguments, *norm)
+        problem = TokensProblem(x.shape[1], FLOAT_TYPES[x.dtype], form)
+        return Stage(problem, fields, len(x), None if out is None else ("norm.out", out))
+    if gate:
+        k = x.shape[1] // rows_of_a_column(gate.activation)
+        arguments.limit("K (the columns of weight) with input_activation", k, MAX_NORM_K)
+        return gate.stage(("x", x), k, x.dtype)
+    return None
+
+
+def _joined_problems(products: Sequence[Product], stage: Stage | None) -> list[JoinedProblem]:
+    """Those that one launch could serve at some number of rows: with the norm, and then without."""
+    if environment().batch_invariant or any(each.most_exact == 0 for each in products):
+        return []
+    parts = tuple(replace(each.problem, m=1, only_few=False, aligned=True, whole_scales=False) for each in products)
+    norms = [stage.problem.norm] if stage and stage.problem.norm else []
+    every = (JoinedProblem(products[0].problem.m, parts, norm) for norm in (*norms, *[None] * (len(parts) > 1)))
+    return [problem for problem in every if problem.sizes]
+
+
+def _is_worthwhile(arguments: Arguments, problem: JoinedProblem, products: Sequence[Product]) -> bool:
+    """A very large weight may be sooner done by the tile kernel, even after a launch for the norm."""
+    if problem.m > problem.sizes[-1]:
+        return False
+    gpu, (first, *others) = arguments.gpu, products
+    if others:
+        return True
+    alone = estimate(planner.plan(first.problem, gpu), first.problem, gpu)
+    return largest_us(planner.plan(problem, gpu), problem, gpu) <= alone + NORM_LAUNCH_US  # type: ignore[arg-type]
+
+
+def _joined(
+    arguments: Arguments, problem: JoinedProblem, products: Sequence[Product], stage: Stage | None
+) -> list[Launch]:
+    plan: JoinedPlan = choose(problem, arguments)
+    rows, share = sum(part.matrix.n for part in problem.parts), NORM_PREFETCH_SHARE if stage else 1
+    fields: dict[str, Any] = {
+        f"product{at}": each.stream_fields(share * each.weight.matrix.n / rows) for at, each in enumerate(products)
+    }
+    if stage and problem.norm:
+        before, tokens = [], {"norm": stage.source, "normed": row_fields(*stage.out or ("", None))}
+    else:
+        feed = Feed(arguments, arguments.tensors["x"], [None], stage)
+        before, tokens = feed.launches, {"x": row_fields(*feed.plain)}
+    return [*before, Launch(plan, plan.block_ranges[-1][1], fields | tokens | {"m": problem.m})]
+
+
+@operation(
+    "staged_linear",
+    inputs=("x", *NORM_INPUTS, *(name for names in LISTED for name in names)),
+    outputs=(*NORM_OUTPUTS, *reversed(OUTS)),
+    first_input=with_aligned_rows,
+)
+def staged_linear(
+    arguments: Arguments,
+    formats: tuple[str, ...],
+    wishes: tuple[Quantising, ...],
+    norm: tuple[float, float] | None,
+    input_activation: Activation | None,
+    activation: Activation | None,
+    limit: float | None,
+) -> list[Launch]:
+    x, gate = _check_tokens(arguments), Gate(activation, limit) if activation else None
+    products = [Product(arguments, *each, gate) for each in zip(LISTED, OUTS, formats, wishes, strict=False)]
+    stage = _first_stage(arguments, norm, Gate(input_activation, limit) if input_activation else None)
+    if not len(x):
+        return []
+    # The blocks of small weights come first, as they wait on memory's latency more than on its bandwidth.
+    products.sort(key=lambda each: each.weight.values.numel())
+    joined = _joined_problems(products, stage)
+    for product in products:
+        product.announce()
+    forms = dict.fromkeys((None, *(each.quantised_form for each in products)))
+    for problem in (*joined, *(replace(stage.problem, tokens=form) for form in forms if stage)):
+        announce(problem, arguments)
+    if one := next((problem for problem in joined if _is_worthwhile(arguments, problem, products)), None):
+        return _joined(arguments, one, products, stage)
+    feed = Feed(arguments, x, [each.form for each in products], stage)
+    return feed.launches + [launch for each in products for launch in each.launches(feed)]

@@ -6,8 +6,9 @@ from typing import ClassVar
 from ...base.formats import FloatType
 from ...base.gpus import Gpu
 from ...base.integers import align, ceil_div
-from ...core.parameters import BOOL, I32, I64, POINTER, TENSOR_MAP, Struct
+from ...core.parameters import BOOL, F32, I32, I64, POINTER, TENSOR_MAP, Struct
 from ...core.plan import Plan
+from ..matmul.activation import Activation
 from ..matmul.matrix import Matrix
 from ..matmul.operand import WEIGHT_FIELDS
 from ..matmul.stream import MatmulStreamPlan
@@ -15,6 +16,8 @@ from ..matmul.tile import STORED_FIELDS, MatmulTilePlan
 from ..matmul.tokens import PLAIN_FIELDS
 from .problem import LinearProblem
 
+# Product in streamed.cuh.
+PRODUCT_FIELDS = Struct(weight=WEIGHT_FIELDS, out=POINTER, out_stride=I64, prefetch_bytes=I32, limit=F32)
 # Cuts in jobs.cuh.
 CUT_FIELDS = Struct(parts=POINTER, **dict.fromkeys(("m", "batch_rows", "batches", "whole_tiles", "splits"), I32))
 
@@ -22,15 +25,18 @@ CUT_FIELDS = Struct(parts=POINTER, **dict.fromkeys(("m", "batch_rows", "batches"
 @dataclass(frozen=True, kw_only=True)
 class LinearStreamPlan(MatmulStreamPlan):
     template: ClassVar[str] = "linear/linear_stream.cu"
-    parameters: ClassVar[Struct] = Struct(
-        weight=WEIGHT_FIELDS, x=POINTER, out=POINTER, x_stride=I64, out_stride=I64, m=I32, prefetch_bytes=I32
-    )
+    parameters: ClassVar[Struct] = Struct(product=PRODUCT_FIELDS, x=POINTER, x_stride=I64, m=I32)
 
     out_type: FloatType
+    activation: Activation | None = None
 
     @property
     def block_n(self) -> int:
         return 16 * self.tiles * self.warps // self.warps_k
+
+    @property
+    def blocks(self) -> int:
+        return ceil_div(self.matrix.n, self.block_n)
 
     def serves(self, problem: LinearProblem) -> bool:
         return problem.m <= 8 * self.token_tiles
@@ -51,6 +57,7 @@ class FinishPlan(Plan):
     warps_n: int
     out_type: FloatType
     aligned: bool
+    activation: Activation | None
 
     @property
     def threads(self) -> int:
@@ -78,7 +85,12 @@ class LinearTilePlan(MatmulTilePlan):
     @property
     def finish(self) -> FinishPlan:
         return FinishPlan(
-            matrix=self.matrix, tiles=self.tiles, warps_n=self.warps_n, out_type=self.out_type, aligned=self.aligned
+            matrix=self.matrix,
+            tiles=self.tiles,
+            warps_n=self.warps_n,
+            out_type=self.out_type,
+            aligned=self.aligned,
+            activation=self.activation,
         )
 
     def resident(self, gpu: Gpu) -> int:

@@ -8,6 +8,7 @@ from ...base.gpus import Gpu
 from ...core.problem import Problem
 from ...weights.crossing import most_exact_rows
 from ..gemm.problem import MAX_M
+from ..matmul.activation import Activation, rows_of_a_column
 from ..matmul.matrix import Matrix
 
 
@@ -23,6 +24,7 @@ class LinearProblem(Problem):
     whole_scales: bool = False  # a row's scales for 128 elements are several, and one aligned load gets them
     invariant: bool = False  # a row's bits must not depend on m
     only_few: bool = False  # rows beyond the crossing are quantised, and so another problem's
+    activation: Activation | None = None
 
     @property
     def streams(self) -> bool:
@@ -36,10 +38,11 @@ class LinearProblem(Problem):
         return (self.only_few and most_exact_rows(self.matrix.format, self.matrix.scale_depth, gpu)) or MAX_M
 
     def describe(self) -> str:
-        return f"linear {self.matrix}"
+        return f"linear {self.matrix}" + (f" {self.activation}" if self.activation else "")
 
     def requirements(self) -> dict[str, bool]:
-        return self.matrix.requirements()
+        multiple = 8 * rows_of_a_column(self.activation) if self.activation else 1
+        return self.matrix.requirements() | {f"N must be a multiple of {multiple}": self.matrix.n % multiple == 0}
 
     def for_any_m(self) -> "LinearProblem":
         return replace(self, m=1)

@@ -16,6 +16,7 @@ from ...jit.driver import TensorMapShape
 from ...weights.formats import FORMATS, VALUE_DTYPES, Block, Format, format_of_tensors, is_swizzled
 from ..gemm.problem import MAX_K, MAX_N
 from .matrix import Matrix
+from .tile import MatmulTilePlan
 
 _STRIDES = (
     *("expert_stride", "row_stride"),
@@ -71,10 +72,18 @@ class Operand:
         has_whole_zeros = self.zeros is None or _has_whole_blocks(self.zeros, 128 // self.matrix.scale_depth)
         return has_whole_zeros and _has_whole_blocks(self.scales, self.matrix.block_scale_bytes)
 
-    def tensor_map(self, box_rows: int, stage_k: int, rows: slice = slice(None)) -> Mapped | None:
-        """For the tile kernel, over some of the rows. It copies ragged rows without TMA."""
-        if self.matrix.is_ragged:
-            return None
+    def tensor_maps(self, plan: MatmulTilePlan) -> dict[str, Mapped | None]:
+        """For the tile kernel: one of all rows, or one of the gate rows and one of the up rows."""
+        if self.matrix.is_ragged:  # the kernel copies such rows without TMA
+            return {"first_half": None, "second_half": None}
+        if not plan.is_gated:
+            return {"first_half": self._tensor_map(plan.block_n, plan.stage_k, slice(None)), "second_half": None}
+        width, alternate = self.matrix.n // 2, plan.activation == "swigluoai"
+        halves = (slice(0, None, 2), slice(1, None, 2)) if alternate else (slice(width), slice(width, None))
+        first, second = (self._tensor_map(plan.block_n // 2, plan.stage_k, rows) for rows in halves)
+        return {"first_half": first, "second_half": second}
+
+    def _tensor_map(self, box_rows: int, stage_k: int, rows: slice) -> Mapped:
         view, box_bytes = self.values[:, rows], min(128, stage_k * self.matrix.bits // 8)
         (experts, count, row_bytes), (expert_stride, row_stride, _) = view.shape, byte_strides(view)
         strides, box = map_strides(row_stride, expert_stride), (box_bytes, box_rows, 1)

@@ -69,14 +69,13 @@ class MatmulStreamPlan(Plan):
         return max(1, min(warps // self.warps, 24))
 
     @property
+    def fits(self) -> bool:
+        return self.warps <= 32 and self.registers <= min(248, REGISTERS_IN_SM // align(self.threads, 128))
+
+    @property
     def is_sound(self) -> bool:
         """Whether the plan fits an SM, and keeps its warps busy."""
         row_bytes, covered = self.matrix.row_bytes, self.trips * self.warps_k * self.trip_bytes
         has_work = covered <= 1.25 * row_bytes or (self.warps_k == 1 and self.trip_bytes <= max(64, row_bytes))
         is_steady = self.trip_bytes > 64 or self.trips <= 3  # many short trips would leave memory idle
-        return (
-            has_work
-            and is_steady
-            and self.warps <= 32
-            and self.registers <= min(248, REGISTERS_IN_SM // align(self.threads, 128))
-        )
+        return has_work and is_steady and self.fits

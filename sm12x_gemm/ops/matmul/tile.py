@@ -12,6 +12,7 @@ from ...base.integers import align, ceil_div
 from ...core.parameters import F32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ..quantise.rows import TokenForm
+from .activation import Activation, rows_of_a_column
 from .matrix import Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
@@ -27,6 +28,7 @@ class MatmulTilePlan(Plan):
     matrix: Matrix
     whole_scales: bool  # a row's scales for 128 elements are several, and one aligned copy gets them
     tokens: TokenForm | None = None  # None for 16 bits
+    activation: Activation | None = None
     block_m: int = 8
     tiles: int = 1  # of 16 rows, for each consumer warp
     warps_n: int = 4
@@ -126,9 +128,19 @@ class MatmulTilePlan(Plan):
         return self.spare_registers >= 4 * self.tiles + 28
 
     @property
+    def is_gated(self) -> bool:
+        return rows_of_a_column(self.activation) == 2
+
+    @property
     def scale_span(self) -> int:
         """How many of a tile's rows are sure to share their scales."""
-        return gcd(self.matrix.scales.rows if self.matrix.scales else 128, self.block_n)
+        rows = self.matrix.scales.rows if self.matrix.scales else 128
+        if not self.is_gated:
+            return gcd(rows, self.block_n)
+        if self.activation == "swigluoai":  # each half of a tile has every other row
+            return gcd(max(1, rows // 2), self.block_n // 2)
+        # The up rows start at the width, which may lie inside a block of scales.
+        return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
     @property
     def scale_copy_k(self) -> int:

@@ -1,7 +1,6 @@
 """Plans of the expert layer's kernels."""
 
 from dataclasses import dataclass
-from math import gcd
 from typing import ClassVar
 
 from ...base.formats import FEW_TOKENS, FloatType
@@ -93,8 +92,6 @@ class ExpertTilePlan(MatmulTilePlan):
     template: ClassVar[str] = "moe/moe_tile.cu"
     height_eighths: ClassVar[tuple[int, ...]] = (2, 4, 6, 7, 8)
 
-    activation: Activation | None
-
     @property
     def parameters(self) -> Struct:  # type: ignore[override]
         return Struct(
@@ -115,22 +112,8 @@ class ExpertTilePlan(MatmulTilePlan):
         return super().suits_producers and (not self.activation or self.block_m <= most)
 
     @property
-    def is_gated(self) -> bool:
-        return rows_of_a_column(self.activation) == 2
-
-    @property
     def exchange_bytes(self) -> int:
         return 16 * (256 // rows_of_a_column(self.activation) + 4) * 4 if self.activation and self.tokens else 0
-
-    @property
-    def scale_span(self) -> int:
-        if not self.is_gated:
-            return super().scale_span
-        rows = self.matrix.scales.rows if self.matrix.scales else 128
-        if self.activation == "swigluoai":  # each half of a tile has every other row
-            return gcd(max(1, rows // 2), self.block_n // 2)
-        # The up rows start at the width, which may lie inside a block of scales.
-        return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
     def serves(self, problem: MoeProblem) -> bool:
         return not problem.streams

@@ -64,14 +64,7 @@ def _half(
         "batch_count": f"{_list_name(plan)} count",
         "read_once": 2 * layer.slots <= layer.routing["id_count"] * plan.block_m,
     }
-    if plan.is_gated:
-        width = plan.matrix.n // 2
-        alternate = plan.activation == "swigluoai"
-        halves = (slice(0, None, 2), slice(1, None, 2)) if alternate else (slice(width), slice(width, None))
-        maps = [weight.tensor_map(plan.block_n // 2, plan.stage_k, rows) for rows in halves]
-        fields |= {"first_half": maps[0], "second_half": maps[1]}
-    else:
-        fields |= {"first_half": weight.tensor_map(plan.block_n, plan.stage_k), "second_half": None}
+    fields |= weight.tensor_maps(plan)
     if plan.activation:
         fields["tokens"] = gathered_tokens(source, "token_of_row")
     else:

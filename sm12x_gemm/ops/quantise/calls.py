@@ -27,8 +27,9 @@ def quantise_launches(
     depth: int = 128,
     ue8m0: bool = False,
     floor: float = DEEP_GEMM_FLOOR,
+    names: tuple[str, str, str] = ("x", "values", "scales"),
 ) -> list[Launch]:
-    """From the argument "x" to the tensors "values" and "scales", which may be arguments or scratch."""
+    """`names` are those of x, of the values and of the scales, which may be arguments or scratch."""
     (rows, k), packed = x.shape, scales.dtype == torch.int32
     blocks = scales.shape[1] * (4 if packed else 1)
     arguments.limit("K (the columns of x)", k, MAX_K)
@@ -41,9 +42,7 @@ def quantise_launches(
     plan: QuantisePlan = choose(problem, arguments)
     grid = ceil_div(rows * blocks * (depth // 8), plan.threads)
     fields = {
-        "x": "x",
-        "values": "values",
-        "scales": "scales",
+        **dict(zip(("x", "values", "scales"), names, strict=True)),
         "x_stride": stride,
         "scale_row": byte_strides(scales)[0],
         "scale_column": byte_strides(scales)[1],

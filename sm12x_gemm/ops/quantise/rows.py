@@ -11,7 +11,6 @@ from ...base.gpus import Gpu
 from ...base.integers import align
 from ...core import planner
 from ...core.arguments import Arguments, byte_strides
-from ...core.launch import Launch, choose
 from ...core.parameters import I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
@@ -63,9 +62,9 @@ class QuantisedRows:
     def fields(self) -> dict[str, Any]:
         return {"values": self.values[0], "fine_scales": self.fine_scales[0], "scales": self.scales[0], "k": self.k}
 
-    def quantiser_fields(self, x: Tensor) -> dict[str, Any]:
-        """For filling them from the argument "x", whose rows are aligned."""
-        return {"to": self.fields, "x": "x", "x_stride": byte_strides(x)[0], "rows": len(x), "k": x.shape[1]}
+    def quantiser_fields(self, x: Tensor, name: str = "x") -> dict[str, Any]:
+        """For filling them from the tensor of this name, whose rows are aligned."""
+        return {"to": self.fields, "x": name, "x_stride": byte_strides(x)[0], "rows": len(x), "k": x.shape[1]}
 
 
 @dataclass(frozen=True, slots=True)
@@ -114,7 +113,3 @@ def _plan(problem: Nvfp4RowsProblem, gpu: Gpu) -> RowsPlan:
 def rows_problem(form: TokenForm, x: Tensor) -> Nvfp4RowsProblem:
     kind = Nvfp4RowsProblem if form.type == "e2m1" else Fp8RowsProblem
     return kind("bf16" if x.dtype == torch.bfloat16 else "f16")
-
-
-def quantise_rows(arguments: Arguments, form: TokenForm, x: Tensor, to: QuantisedRows) -> Launch:
-    return Launch(choose(rows_problem(form, x), arguments), len(x), to.quantiser_fields(x))

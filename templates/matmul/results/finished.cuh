@@ -1,5 +1,5 @@
-// What both kinds of results start from. The including file gives BIAS, the type that a bias is rounded to, and if its
-// plan has an activation, activation.cuh.
+// What both kinds of results start from. The including file gives BIAS, the type that a bias is rounded to, and
+// activation.cuh.
 
 // A lane's results in one group for token 2 in_quad() + parity. Value c is for its column c ^ twist_of(quad()).
 template <class AnyResults>
@@ -11,10 +11,6 @@ DEVICE void finish_group(float (&values)[OWN], const AnyResults& to, const Weigh
         const float top = weight.finish<BIAS>(sums[i][parity], factors.rows[i][0]);
         const float bottom = weight.finish<BIAS>(sums[i][2 + parity], factors.rows[i][1]);
         if constexpr (GATED) values[c] = activate(top, bottom, to.limit);
-/*% if plan.activation | default(none) %*/
         else values[2 * c] = activate(top), values[2 * c + 1] = activate(bottom);
-/*% else %*/
-        else values[2 * c] = top, values[2 * c + 1] = bottom;
-/*% endif %*/
     }
 }

@@ -1,0 +1,137 @@
+"""The kernel that runs several weights on the same few tokens, with a norm before them if the tokens are very few."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import accumulate, pairwise
+from typing import ClassVar
+
+from ...base.formats import FEW_TOKENS
+from ...base.gpus import Gpu
+from ...base.integers import ceil_div
+from ...core import planner
+from ...core.costs import estimate
+from ...core.parameters import I32, Struct
+from ...core.plan import Plan
+from ...core.problem import Problem
+from ..matmul.norm import NORM_FIELDS, ROW_FIELDS, NormForm
+from .choice import stream_plans
+from .plan import PRODUCT_FIELDS, LinearStreamPlan
+from .problem import LinearProblem
+
+MAX_WEIGHTS = 4
+# A thread holds at most so many pieces of eight elements while its block makes the norm, in so many registers.
+NORM_PIECES, NORM_REGISTERS = 4, 80
+MOST_THREADS = 512
+
+
+@dataclass(frozen=True, slots=True)
+class JoinedProblem(Problem):
+    kind: ClassVar[str] = "linear_joined"
+
+    m: int
+    parts: tuple[LinearProblem, ...]  # each for one row
+    norm: NormForm | None = None
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The most rows of each of its kernels. There are none where a block could not hold even one row's norm."""
+        if not self.norm:
+            return 8, FEW_TOKENS
+        each_row = ceil_div(self.parts[0].matrix.k, 8 * MOST_THREADS)
+        return tuple(rows for rows in (1, 2, 4) if rows * each_row <= NORM_PIECES)
+
+    def describe(self) -> str:
+        return "norm and " * bool(self.norm) + ", ".join(part.describe() for part in self.parts)
+
+    def requirements(self) -> dict[str, bool]:
+        if not 1 <= len(self.parts) <= MAX_WEIGHTS:
+            return {f"there must be 1 to {MAX_WEIGHTS} weights": False}
+        inputs = {(part.matrix.k, part.matrix.x_type) for part in self.parts}
+        unmet = {need: False for part in self.parts if (need := part.unmet_requirement())}
+        return unmet | {"the weights must take the same tokens": len(inputs) == 1, "K is too long": bool(self.sizes)}
+
+    def for_any_m(self) -> "JoinedProblem":
+        return replace(self, m=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class JoinedPlan(Plan):
+    template: ClassVar[str] = "linear/linear_joined.cu"
+
+    parts: tuple[LinearStreamPlan, ...]  # they have as many warps and registers each
+    norm: NormForm | None
+    norm_rows: int
+
+    @property
+    def parameters(self) -> Struct:  # type: ignore[override]
+        products = {f"product{at}": PRODUCT_FIELDS for at in range(len(self.parts))}
+        tokens = {"norm": NORM_FIELDS, "normed": ROW_FIELDS} if self.norm else {"x": ROW_FIELDS}
+        return Struct(**products, **tokens, m=I32)
+
+    @property
+    def threads(self) -> int:
+        return self.parts[0].threads
+
+    @property
+    def blocks_per_sm(self) -> int:
+        return self.parts[0].blocks_per_sm
+
+    @property
+    def smem_bytes(self) -> int:
+        return max(part.smem_bytes for part in self.parts) + self.norm_rows * (2 * self.parts[0].matrix.k + 16 + 128)
+
+    @property
+    def block_ranges(self) -> list[tuple[int, int]]:
+        return list(pairwise(accumulate((part.blocks for part in self.parts), initial=0)))
+
+
+def _part_us(plan: LinearStreamPlan, part: LinearProblem, rows: int, gpu: Gpu) -> float:
+    return estimate(plan, replace(part, m=rows), gpu)
+
+
+def _with_registers(plan: LinearStreamPlan, registers: int) -> LinearStreamPlan:
+    return replace(plan, spare_registers=plan.spare_registers + registers - plan.registers)
+
+
+@lru_cache(maxsize=256)
+def _ranked(shape: JoinedProblem, rows: int, gpu: Gpu) -> tuple[JoinedPlan, ...]:
+    """For each size of a block and number of registers, every weight's best plan. The lowest sum of times is first."""
+    # The warps of a block must suit all the weights, so some may have nothing to do.
+    every = [stream_plans(part, ceil_div(rows, 8), gpu, idle_warps=True) for part in shape.parts]
+    least, k, found = NORM_REGISTERS * bool(shape.norm), shape.parts[0].matrix.k, []
+    for warps, registers in sorted({(plan.warps, max(plan.registers, least)) for plans in every for plan in plans}):
+        if shape.norm and rows * ceil_div(k, 256 * warps) > NORM_PIECES:
+            continue
+        timed = [
+            [
+                (_part_us(fitted, part, rows, gpu), fitted)
+                for plan in plans
+                if plan.warps == warps and plan.registers <= registers
+                for fitted in [_with_registers(plan, registers)]
+            ]
+            for part, plans in zip(shape.parts, every, strict=True)
+        ]
+        if all(timed):
+            times, parts = zip(*(min(each, key=lambda pair: pair[0]) for each in timed), strict=True)
+            found.append((sum(times), JoinedPlan(parts=parts, norm=shape.norm, norm_rows=rows * bool(shape.norm))))
+    return tuple(plan for _, plan in sorted(found, key=lambda pair: pair[0]))
+
+
+def largest_us(plan: JoinedPlan, problem: JoinedProblem, gpu: Gpu) -> float:
+    """The time of its slowest product, beside which the others run."""
+    return max(_part_us(*each, problem.m, gpu) for each in zip(plan.parts, problem.parts, strict=True))
+
+
+@planner.possible.register
+def _possible(problem: JoinedProblem, gpu: Gpu) -> tuple[JoinedPlan, ...]:
+    return _ranked(problem.for_any_m(), next(rows for rows in problem.sizes if rows >= problem.m), gpu)
+
+
+@planner.plan.register
+def _plan(problem: JoinedProblem, gpu: Gpu) -> JoinedPlan:
+    return _possible(problem, gpu)[0]
+
+
+@planner.all_plans.register
+def _all_plans(problem: JoinedProblem, gpu: Gpu) -> tuple[JoinedPlan, ...]:
+    return tuple(_plan(replace(problem, m=rows), gpu) for rows in problem.sizes)
