@@ -14,9 +14,9 @@ from typing import Any
 import torch
 
 from .. import seams
-from ..parts import Adoption, first
+from ..parts import Adoption, Part, first
 from ..seams import Seam
-from . import attention, bf16_linear, experts, flashmla, linear, mhc, reach, token_bytes, topk, warm_up
+from . import attention, bf16_linear, expert_sizes, experts, flashmla, linear, mhc, reach, token_bytes, topk, warm_up
 from .log import say
 from .model import AFTER_READING, LOADER, Model, capability
 
@@ -33,6 +33,10 @@ def _why_no_part(version: str, model: Model) -> str | None:
     )
 
 
+def _unless_kept(part: Part) -> Part:
+    return replace(part, why_not=lambda model, layer: model.why_kept(layer) or part.why_not(model, layer))
+
+
 class Load:
     """One call of vLLM's `load_model`, or with `is_dry` one model that is built on the meta device and never loaded."""
 
@@ -46,7 +50,7 @@ class Load:
     def _take_layers(self, model: Model) -> None:
         with warm_up.in_final_form():
             for part in PARTS:
-                self.adoption.offer(part, model)
+                self.adoption.offer(_unless_kept(part), model)
         # A compiled graph holds each linear layer's kernel, which may change from run to run with our cache.
         variables = importlib.import_module("vllm.envs").environment_variables
         mark = hashlib.sha256(f"{variables.get(TAKEN, str)()} {self.adoption.taken}".encode()).hexdigest()
@@ -59,7 +63,8 @@ class Load:
             return build()
         if not model.is_tested:
             self.remarks.append(f"vLLM {self.version} is untested, so a part runs only after a trial on a tiny layer")
-        with seams.hooked(*attention.PROBES if self.adoption.offer(attention.PART, model) else ()):
+        probes = attention.PROBES if self.adoption.offer(attention.PART, model) else ()
+        with seams.hooked(*probes, *[expert_sizes.FINER_SCALES] * model.is_tested):
             model.root = build()
         if failure := self.adoption.attempt(self._take_layers, model):
             self.remarks.append(f"Not every layer was offered, as {failure}")

@@ -9,13 +9,12 @@ import torch
 
 from ..parts import first
 from ..seams import Options, Seam
+from . import packages
 
 LAYERS = "vllm.model_executor.layers"
 LOADER = "vllm.model_executor.model_loader.base_loader"
 # Between reading the weights and this call, the loader's hook checks that none is missing.
 AFTER_READING = Seam(f"{LOADER}:process_weights_after_loading")
-# vLLM's other hand-written models run kernels of their own on weights that its backends have repacked.
-KNOWN_PACKAGES = ("deepseek_v32", "deepseek_v4", "qwen3_5")
 # These hand over a checkpoint's tensors. Others may hand over what a backend has made of them.
 PLAIN_LOADERS = ("DefaultModelLoader", "DummyModelLoader", "RunaiModelStreamerLoader")
 
@@ -92,11 +91,17 @@ class Model:
     @cached_property
     def why_unread(self) -> str | None:
         """A model's own code may read a layer's weights as vLLM repacks them, or call its kernels in other ways."""
-        if not type(self.root).__module__.startswith("vllm."):
-            return f"{type(self.root).__name__} is not one of vLLM's own models"
-        paths = [type(module).__module__.split(".") for module in self.root.modules()]
-        packages = [path[2] for path in paths if path[:2] == ["vllm", "models"] and path[2] not in KNOWN_PACKAGES]
-        return f"vllm.models.{packages[0]} has not been tested" if packages else None
+        return packages.why_unread(self.root, capability())
+
+    @cached_property
+    def _kept(self) -> dict[Any, str]:
+        if reason := packages.why_decode_is_its_own(self.root, self.config.additional_config):
+            return dict.fromkeys(self.modules.values(), reason)
+        return dict(packages.kept_layers(self.modules))
+
+    def why_kept(self, layer: Any) -> str | None:
+        """Why the model's own code keeps this layer from every part."""
+        return self._kept.get(layer) if isinstance(layer, torch.nn.Module) else None
 
     @property
     def why_not_bfloat16(self) -> str | None:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-import torch
-
 from ..parts import Adoption, Verdict
 from ..seams import Seam
 from .experts import EXPERTS
@@ -56,9 +54,14 @@ def _own_bytes(module: Any) -> int:
 
 
 def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
-    heads, experts, tables = _heads(model), EXPERTS.find(), (EMBEDDING.find(), torch.nn.Embedding)
+    heads, experts = _heads(model), EXPERTS.find()
+    sizes = {module: _own_bytes(module) for module in model.modules.values()}
+    for indexer in [module for module in sizes if hasattr(module, "wk_weights_proj")]:
+        # Two layers hold the parameters, and a third multiplies by a tensor that has both.
+        sizes.update(dict.fromkeys((getattr(indexer, name, None) for name in ("wk", "weights_proj")), 0))
+        sizes[indexer.wk_weights_proj] = indexer.wk_weights_proj.weight.nbytes
     for name, module in model.modules.items():
-        size, verdict = _own_bytes(module), adoption.verdicts.get(module, NO_PART)
+        size, verdict = sizes[module], adoption.verdicts.get(module, NO_PART)
         if verdict.reason and _calls_deep_gemm(module):
             verdict = DEEP_GEMM_CALLS
         if isinstance(module, experts):
@@ -66,7 +69,7 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
             yield Read(name, module, "experts", size * module.top_k // module.moe_config.num_experts, verdict)
         elif module in heads:
             yield Read(name, module, "head", size, verdict)
-        elif size and not isinstance(module, tables):
+        elif size and not any("Embedding" in kind.__name__ for kind in type(module).__mro__):
             yield Read(name, module, "linear" if hasattr(module, "output_partition_sizes") else "other", size, verdict)
 
 

@@ -65,11 +65,13 @@ def _off_the_card(value: Any) -> Any:
 
 
 class OnMeta(TorchFunctionMode):
-    """Puts the tensors that a model's code asks for on the GPU on the meta device."""
+    """Puts the tensors that a model's code asks for on the GPU on the meta device, and pins none."""
 
     def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
         if function is torch.Tensor.cuda:
             return arguments[0].to(META)
+        if function is torch.Tensor.pin_memory:
+            return arguments[0]
         options = dict(options or {})
         if function is torch.Tensor.to:
             arguments = map(_off_the_card, arguments)
@@ -166,7 +168,7 @@ def _claim_in_vllm(gpu: Gpu) -> None:
         "device_count": MOST_GPUS,
         "logical_device_id_to_visible_device_id": DEVICE.index,
         "is_fully_connected": False,
-        "is_pin_memory_available": False,
+        "is_pin_memory_available": True,
         "is_confidential_compute": False,
     }
     members = {name: staticmethod(_always(value)) for name, value in answers.items()}
