@@ -22,6 +22,7 @@ from .expert_adapters import ADAPTERS, GPT_OSS, METHODS, UNQUANTISED, Adapter
 from .expert_sizes import EXPERTS
 from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import experts as trial
+from .trials import throwaway
 
 GPT_OSS_EXPERTS = Seam("vllm.model_executor.models.gpt_oss:GptOssRoutedExperts")
 REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
@@ -318,6 +319,14 @@ def _trial(model: Model, layer: Any) -> Trial:
     run = partial(trial.run, model, layer, adapter, activation, quantize_input, take)
     variant = layout, adapter.declares_tokens(method), quantize_input, activation, config.has_bias
     return Trial(adapter.method, run, variant)
+
+
+def load_trial_kernels(model: Model, layer: Any) -> str | None:
+    """Loads the kernels that an untested release would need for this layer's trial, or says why it cannot."""
+    with throwaway.configuration(model):
+        tiny = trial.build(layer).routed_experts
+        adapter = adapter_of(tiny.quant_method, ADAPTERS)
+        return _load_kernels(model, tiny, adapter, _tokens(model, tiny, adapter).quantize_input)
 
 
 def _layers(model: Model) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def _bytes(codes: Tensor, bits: int) -> Tensor:
 
 
 def _words(codes: Tensor, bits: int) -> Tensor:
-    return _bytes(codes, bits).view(torch.int32)
+    return _bytes(codes, bits).flatten().view(torch.int32).view(len(codes), -1)
 
 
 def _scale_shape(like: Weight, n: int, k: int) -> tuple[int, ...]:
@@ -70,7 +70,7 @@ def _integers(draws: Draws, layout: Layout, n: int, k: int, scales: Tensor) -> t
 def drawn(draws: Draws, layout: Layout, like: Weight, n: int, k: int, size: float) -> tuple[dict[str, Tensor], Weight]:
     """A checkpoint's tensors by the layout's names, and the N x K Weight that they stand for.
 
-    `like` has the blocks and the types, and may be a stack of experts. A product with normal tokens is near `size`.
+    `like` has the blocks and types, and a K of over one block if this has. A product with normal tokens is near `size`.
     """
     size /= k**0.5 * SIZES.get(layout.format, 1.0)
     if layout.scales is None:

@@ -47,7 +47,7 @@ def _checkpoint(draws: throwaway.Draws, tiny: Any, adapter: Adapter) -> dict[str
     method = tiny.quant_method
     layout = adapter.layout(method, tiny)
     assert isinstance(layout, Layout)
-    like = adapter.scheme.on_meta((HIDDEN, WIDTH)) if adapter.scheme else unloaded_weights(tiny, layout)["w2"]
+    like = adapter.scheme.on_meta((WIDTH, HIDDEN)) if adapter.scheme else unloaded_weights(tiny, layout)["w13"]
     is_float = getattr(method, "uses_meta_device", False) or getattr(tiny, "quantizes_on_load", False)
     stored = adapter.in_checkpoint(method) if adapter.in_checkpoint else layout
 
@@ -87,12 +87,14 @@ def _load(layer: Any, adapter: Adapter, checkpoint: dict[str, list[list[Projecti
     list(layer.load_weights(named))
 
 
-def _build(real: Any) -> Any:
+def build(real: Any) -> Any:
+    """A tiny MoERunner around experts like `real`. Call it under a throwaway configuration."""
     return FACTORY.find()(
         num_experts=EXPERTS,
         top_k=TOP_K,
         hidden_size=HIDDEN,
         intermediate_size=WIDTH,
+        params_dtype=real.params_dtype,
         renormalize=True,
         activation=real.activation.value,
         swiglu_limit=real.swiglu_limit,
@@ -116,7 +118,7 @@ def run(
     """A layer like `real`. `take` moves its routed experts onto this library."""
     draws, limit, device = throwaway.Draws(), real.swiglu_limit, runtime.current_device()
     with throwaway.configuration(model) as config:
-        layer = _build(real)
+        layer = build(real)
         throwaway.require_same_method(layer.routed_experts, real)
         with torch.device("cpu"):
             checkpoint = _checkpoint(draws, layer.routed_experts, adapter)
