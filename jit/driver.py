@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -187,9 +187,14 @@ class Device:
         # notes to driver 595.71.05, is to clear it. It stays only where 128 KB are certainly the tensor's own memory.
         needs_cure = self.capability[0] in (10, 12) and shape.dense_bytes < 128 << 10
 
-        # Enough for one shape's weights in every layer of a model.
-        @lru_cache(maxsize=128)
+        # Only the address differs from map to map. Where the driver puts it first and as it is, the rest is kept, since
+        # encoding takes a quarter of a call's time on the host.
+        rest = b""
+
         def encode(address: int) -> bytes:
+            nonlocal rest
+            if rest:
+                return address.to_bytes(8, "little") + rest
             status, current = cu.cuCtxGetCurrent()
             if status or int(current) != context:
                 with self._current():
@@ -199,7 +204,10 @@ class Device:
                 raise DriverError(f"cuTensorMapEncodeTiled failed with {cu.CUresult(status).name} for {shape}")
             if needs_cure:
                 result[85 // 8] &= ~(1 << 85 % 8)
-            return bytes(result)
+            encoded = bytes(result)
+            if encoded[:8] == address.to_bytes(8, "little"):
+                rest = encoded[8:]
+            return encoded
 
         return encode
 

@@ -81,10 +81,14 @@ class Sizes:
 Samples = dict[str, Callable[[Device], Case]]
 
 
-def samples(sizes: Sizes) -> Samples:
-    """Every operation's samples. The self-test, the benchmark and the tests of all operations take theirs from here."""
-    modules = [module.name for module in pkgutil.iter_modules([str(Path(__file__).parent)])]
-    offered = [importlib.import_module(f".{name}", __package__) for name in modules if name.endswith("_cases")]
+def sampled_operations() -> list[str]:
+    modules = pkgutil.iter_modules([str(Path(__file__).parent)])
+    return [module.name.removesuffix("_cases") for module in modules if module.name.endswith("_cases")]
+
+
+def samples(sizes: Sizes, *operations: str) -> Samples:
+    """Those of some operations, or of all. The self-test, the benchmark and the tests take theirs from here."""
+    offered = [importlib.import_module(f".{name}_cases", __package__) for name in operations or sampled_operations()]
     return {name: make for module in offered for name, make in module.samples(sizes).items()}
 
 

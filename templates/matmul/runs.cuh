@@ -4,7 +4,7 @@
 // The four runs of a quad are summed together, so the plan keeps them within a scale that multiplies sums.
 constexpr int RUN_K = {{ plan.run_k }}, RUN_BYTES = RUN_K * BITS / 8, RUN_WORDS = RUN_BYTES / 4;
 static_assert(!SCALES_SUMS || 4 * RUN_K <= SCALE_DEPTH, "the plan's run_k disagrees with the format");
-// FP4 is widened sooner in another order, to which the tokens must then be brought. That pays if they are few.
+// Four bits are widened sooner in another order, to which the tokens must then be brought. That pays if they are few.
 constexpr bool STRIDED = {{ plan.strided }};
 
 // A lane's run of one row, as it is stored.

@@ -1,9 +1,11 @@
-"""The part of jit/driver.py that only Blackwell cards reach, with a stand-in for the driver's encoder."""
+"""Tensor maps: their reuse at another address, and what only Blackwell cards reach."""
 
 import ctypes
 
 import pytest
+import torch
 
+from sm12x_gemm.core import runtime
 from sm12x_gemm.jit import driver
 
 
@@ -33,3 +35,13 @@ def test_bit_85_stays_on_blackwell_only_for_128_dense_kb(monkeypatch, capability
     monkeypatch.setattr(driver.cu, "cuCtxGetCurrent", lambda: (0, 100))
     encoded = device.tensor_map(driver.TensorMapShape(1, (128, *sizes), strides, (128, 8, 1), 128))(4096)
     assert int.from_bytes(encoded, "little") == (1 << 1024) - 1 - (cleared << 85)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [1, 4096])
+def test_a_map_at_another_address_is_what_the_driver_would_encode(rows):
+    device = runtime.runtime_for(torch.device("cuda", 0)).device
+    shape = driver.TensorMapShape(1, (256, rows, 1), (256, 16), (128, 8, 1), 128)
+    kept, tensors = device.tensor_map(shape), [torch.empty(size, device="cuda") for size in (1 << 19, 1 << 26)]
+    for address in (tensor.data_ptr() + offset for tensor in tensors for offset in (0, 16, 4224)):
+        assert kept(address) == device.tensor_map(shape)(address)

@@ -13,7 +13,7 @@ import torch
 import sm12x_gemm
 from sm12x_gemm import testing
 from sm12x_gemm.core import manifest, planner, runtime
-from sm12x_gemm.testing import selftest
+from sm12x_gemm.testing.cases import sampled_operations
 
 SMALL = testing.Sizes(n=520, k=1056, few_rows=5, many_rows=300, keys=1500)
 
@@ -32,9 +32,10 @@ def check_clean(tool, arguments, success):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
-def test_it_finds_nothing(tool):
-    check_clean(tool, [__file__], "all right")
+@pytest.mark.parametrize("operation", sampled_operations())
+@pytest.mark.parametrize("tool", ["racecheck", "memcheck", "synccheck"])
+def test_it_finds_nothing(tool, operation):
+    check_clean(tool, [__file__, operation], "all right")
 
 
 @pytest.mark.gpu
@@ -44,18 +45,18 @@ def test_no_count_index_length_or_schedule_leads_out_of_bounds():
     check_clean("memcheck", ["-m", "pytest", "-q", *tests, "-k", "any_grouping or any_ranges"], " passed")
 
 
-def main():
-    device, selftest.SIZES = torch.device("cuda", 0), SMALL
+def main(operation):
+    """Runs each sample, and one plan of each other kind, which the planner keeps for other sizes."""
+    device = torch.device("cuda", 0)
     sm12x_gemm.set_num_sms(8)  # so that blocks go round their rings and take several tiles
-    assert not [result for result in selftest.run(device) if result.failure]
-
-    # One plan of each other kind, which the planner keeps for other sizes.
     gpu, kinds_run = runtime.runtime_for(device).gpu, set()
-    for make in testing.samples(SMALL).values():
+    for name, make in testing.samples(SMALL, operation).items():
+        print(name, flush=True)
         case = make(device)
         runtime.forget_calls()
         with mock.patch.object(manifest, "record") as record:
             case.run()
+        case.check()
         for plan in [plan for call in record.call_args_list for plan in planner.possible(call.args[0], gpu)]:
             switches = [value for value in vars(plan).values() if isinstance(value, bool)]
             shares_k = plan.kernel == "linear_tile" and plan.warps_k > 1 and 1 + (plan.block_m > 32)
@@ -68,4 +69,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -27,7 +27,8 @@ def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs
     if plan.tokens:
         widen = costs.spread_fp4_us * (matrix.bits < plan.tokens.bits)
     elif matrix.format.is_integer:
-        widen = costs.widen_integer_us * (1 + (matrix.bits == 8 and matrix.x_type == "bf16") / 8 + matrix.zeros / 8)
+        more = (matrix.bits == 8 and matrix.x_type == "bf16") + matrix.zeros - plan.strided
+        widen = costs.widen_integer_us * (1 + more / 8)
     elif matrix.bits == 4:
         widen = costs.widen_fp4_us + costs.widen_neighbours_us * (not plan.strided)
         widen += costs.widen_mxfp4_us * (not matrix.format.has_global_scale)

@@ -74,7 +74,9 @@ class Matrix:
         return self.scale_depth < 128 and self.block_scale_bytes >= 4 and self.k % 128 == 0
 
     def gains_by_strided_pairs(self, tiles: int, token_tiles: int) -> bool:
-        """Whether widening FP4 in another order saves a warp more instructions than reordering its tokens takes."""
+        """Whether widening in another order saves a warp more instructions than reordering its tokens takes."""
+        if self.type == "int4":
+            return token_tiles < tiles
         return self.type == "e2m1" and self.x_type == "bf16" and token_tiles < 2 * tiles
 
     def __str__(self) -> str:

@@ -163,7 +163,7 @@ def test_batch_invariant_prefill_quantises_one_row_too(play, setenv):
 
 def test_weights_that_cannot_take_such_tokens(device, refuse):
     mixed = replace(testing.moe(4, 3, 2, 128, 128, device, quantize_input=True), w2=nvfp4_ones((3, 128, 128), device))
-    refuse(mixed, "quantize_input is True.*one quantised format.*fp8 and nvfp4")
+    refuse(mixed, "quantize_input is True.*one format of FP8 or FP4.*fp8 and nvfp4")
     refuse(testing.moe(4, 3, 2, 128, 128, device, NVFP4, quantize_input="yes"), "quantize_input is 'yes'")
     case = testing.linear(4, N, K, device, NVFP4, quantize_input=True)
     case.weight = case.weight[0], padded(case.weight[1], 0, 2), case.weight[2]
