@@ -88,7 +88,8 @@ class Load:
             # vLLM may have failed for want of a part, and then the line tells why that was not taken.
             say(logging.WARNING, adoption.report.line())
             raise
-        if hasattr(fields, "index_n_heads") and (reason := adoption.attempt(warm_up.load_logits, fields)):
+        has_indexer = hasattr(fields, "index_n_heads") and hasattr(fields, "index_topk")
+        if has_indexer and (reason := adoption.attempt(warm_up.load_logits, fields)):
             self.remarks.append(f"The indexer's logits are not loaded: {reason}")
         say(adoption.level, adoption.report.line())
         return root

@@ -1,7 +1,7 @@
 """The bytes of weights that one decode token reads on this rank, and which of them this library's kernels read."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..parts import Adoption, Verdict
@@ -39,11 +39,11 @@ def _heads(model: Model) -> list[Any]:
     return list(model.layers_of(EMBEDDING).values())[: is_tied and makes_logits]
 
 
-def _calls_deep_gemm(layer: Any) -> bool:
-    """Whether vLLM has given a layer that it keeps a kernel that calls `deep_gemm`, which is this library."""
+def _kernel_is(layer: Any, start: str) -> bool:
+    """Whether the class of the kernel that vLLM has chosen for a layer has a name with this start."""
     method = getattr(layer, "quant_method", None)
-    kernels = [type(getattr(method, name, None)) for name in ("fp8_linear", "kernel")]
-    return any("DeepGemm" in kind.__name__ for kind in (*kernels, getattr(method, "experts_cls", None) or object))
+    kinds = [type(getattr(method, name, None)) for name in ("fp8_linear", "kernel")]
+    return any(kind.__name__.startswith(start) for kind in (*kinds, getattr(method, "experts_cls", None) or object))
 
 
 def _own_bytes(module: Any) -> int:
@@ -62,7 +62,7 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
         sizes[indexer.wk_weights_proj] = indexer.wk_weights_proj.weight.nbytes
     for name, module in model.modules.items():
         size, verdict = sizes[module], adoption.verdicts.get(module, NO_PART)
-        if verdict.reason and _calls_deep_gemm(module):
+        if verdict.reason and _kernel_is(module, "DeepGemm"):
             verdict = DEEP_GEMM_CALLS
         if isinstance(module, experts):
             # With expert parallelism a rank holds fewer experts, each of which is chosen as often.
@@ -82,12 +82,11 @@ def reads(model: Model, adoption: Adoption) -> list[Read]:
     }
 
     def as_decoded(read: Read) -> Read:
-        if read.module not in absorbed:
+        layer = read.module
+        if layer not in absorbed and not (getattr(layer, "is_bmm", False) and _kernel_is(layer, "Emulation")):
             return read
-        verdict, size = absorbed[read.module], read.module.input_size * read.module.output_size_per_partition * 2
-        return replace(
-            read, role="absorbed", size=size, verdict=verdict if verdict and verdict.part == "mla" else ABSORBED
-        )
+        verdict, size = absorbed.get(layer), 2 * layer.input_size * layer.output_size_per_partition
+        return Read(read.name, layer, "absorbed", size, verdict if verdict and verdict.part == "mla" else ABSORBED)
 
     return [as_decoded(read) for read in _as_built(model, adoption)]
 

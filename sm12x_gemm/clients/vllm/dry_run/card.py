@@ -28,13 +28,14 @@ EXTENSIONS = (
     "vllm.vllm_flash_attn._vllm_fa2_C",
     "vllm.vllm_flash_attn._vllm_fa3_C",
 )
-# What vLLM asks its compiled code while it builds a model, and the compute capability from which that says yes.
-QUERIES = {
-    "cutlass_scaled_mm_supports_fp8": 89,
-    "cutlass_scaled_mm_supports_block_fp8": 90,
-    "cutlass_group_gemm_supported": 90,
-    "cutlass_scaled_mm_supports_fp4": 100,
-    "mxfp4_experts_quant_supported": 100,
+# What vLLM asks its compiled code while it builds a model. Most take a compute capability.
+QUERIES: dict[str, Callable[..., object]] = {
+    "cutlass_scaled_mm_supports_fp8": lambda capability: capability >= 89,
+    "cutlass_scaled_mm_supports_block_fp8": lambda capability: capability >= 90,
+    "cutlass_group_gemm_supported": lambda capability: capability >= 90,
+    "cutlass_scaled_mm_supports_fp4": lambda capability: capability >= 100,
+    "mxfp4_experts_quant_supported": lambda capability: capability >= 100,
+    "get_workspace_size": lambda *sizes: 0,
 }
 
 
@@ -140,7 +141,7 @@ class _Operations(torch._ops._OpNamespace):
 
     def __getattr__(self, name: str) -> Any:
         if name in QUERIES:
-            return QUERIES[name].__le__
+            return QUERIES[name]
         if not name.startswith("__") and name not in self.declared:
             self.declared.add(name)  # torch looks the name up again as it defines it
             for overload in (name, f"{name}.out"):
@@ -155,7 +156,7 @@ def _without_a_driver() -> None:
     except ImportError:
         for name in EXTENSIONS:
             sys.modules[name] = ModuleType(name)
-        for name in ("_C", "_moe_C"):
+        for name in ("_C", "_moe_C", "_flashkda_C"):
             setattr(torch.ops, name, _Operations(name))
 
 

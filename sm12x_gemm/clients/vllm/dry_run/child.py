@@ -10,6 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from ....base.gpus import Gpu
 from ... import seams
 from ...parts import Verdict
@@ -24,6 +26,11 @@ from .savings import savings
 # A model that vLLM will compile sets the compiler up as it is built, which takes seconds.
 NO_COMPILER = Seam(
     "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__", hook=lambda *given, **named: None
+)
+# DeepSeek V4.1 reads its tokenizer to hash n-grams. That module has no weights.
+NO_HASHES = Seam(
+    "vllm.models.deepseek_v41.common.engram:NgramHashState.__init__",
+    hook=lambda theirs, module, *given, **named: torch.nn.Module.__init__(module),
 )
 PLUGIN = "sm12x_gemm"
 NOT_INSTALLED = "vLLM will find the plugin only once sm12x-gemm is installed with pip, in its environment"
@@ -88,7 +95,7 @@ def _as_a_worker(config: Any) -> Iterator[None]:
         importlib.import_module("vllm.config").set_current_vllm_config(config),
         ranks.first_rank(config.parallel_config),
         utilities.set_default_torch_dtype(config.model_config.dtype),
-        seams.hooked(NO_COMPILER),
+        seams.hooked(NO_COMPILER, *[NO_HASHES] * (config.model_config.hf_config.model_type == "deepseek_v41")),
         card.META,
         card.OnMeta(),
     ):
