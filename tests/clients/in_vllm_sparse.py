@@ -1,17 +1,19 @@
 """Sparse attention, the indexer and mHC in DeepSeek and GLM models that vLLM builds, with no FlashInfer."""
 
+import re
 from itertools import pairwise
 from unittest.mock import MagicMock
 
 import pytest
 import stand_ins
 import torch
-from vllm_host import dequantised, error
+from vllm_host import VERSION, dequantised, error
 from vllm_models import GLM, V4, V32, configs, load, untested, without_repacking  # noqa: F401
 
 # isort: split
 from vllm.model_executor.kernels.mhc.torch import mhc_post_torch, mhc_pre_torch
 from vllm.model_executor.layers.indexer_topk import get_indexer_topk
+from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 from vllm.models.deepseek_v4.common.ops.cache_utils import quantize_and_insert_k_cache
 from vllm.models.deepseek_v4.nvidia import model as v4_model
 from vllm.utils import flashinfer
@@ -19,10 +21,14 @@ from vllm.v1.attention.backends.mla import flashmla_sparse
 
 from sm12x_gemm.clients import alias, kernels, seams
 from sm12x_gemm.clients.vllm import attention as our_attention
+from sm12x_gemm.clients.vllm import mla
 from sm12x_gemm.clients.vllm.trials.batch import PAGES, Batch
 from sm12x_gemm.reference.attention import read_keys, softmax_of_row
 
 # ruff: noqa: F811
+
+# GLM-5.3-Flash imports these for its images.
+stand_ins.ABSENT += tuple(f"transformers.models.glm4v.{kind}_processing_glm4v" for kind in ("image", "video"))
 
 # Their warm-up imports CuTe DSL.
 V4_WITHOUT_COMPRESSORS = V4 | {"num_hidden_layers": 2, "compress_ratios": [0, 0]}
@@ -30,10 +36,21 @@ V4_ONE_LAYER = V4 | {"num_hidden_layers": 1, "compress_ratios": [4]}
 V41 = V4 | {
     "architectures": ["DeepseekV41ForCausalLM"],
     "model_type": "deepseek_v41",
+    "text_config": {
+        "kv_source_layer_ids": [1, 2],
+        "index_source_layer_ids": [1, 2],
+        "sliding_window": 128,
+        "rms_norm_eps": 1e-6,
+        "hc_eps": 1e-6,
+        "hc_sinkhorn_iters": 20,
+        "swiglu_limit": 10.0,
+        "hidden_act": "silu",
+        "norm_topk_prob": True,
+        "rope_theta": 10000,
+        "compress_rope_theta": 160000,
+    },
     "compress_ratios": [0, 2, 1],
-    "kv_source_layer_ids": [1, 2],
-    "index_source_layer_ids": [1, 2],
-    "sliding_window": 128,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 10000},
 }
 GLM53 = GLM | {
     "architectures": ["Glm5NextForCausalLM"],
@@ -42,6 +59,9 @@ GLM53 = GLM | {
     "layer_types": ["deepseek_sparse_attention"],
     "mlp_layer_types": ["dense"],
     "pad_token_id": 0,
+    "mhc": False,
+    "indexer_rope_interleave": True,
+    "mla_use_nope": True,
 }
 
 
@@ -50,6 +70,10 @@ def new_cache(layer, rows, width, device, padding=0):
     memory = torch.zeros(PAGES, rows * width + padding, dtype=torch.uint8, device=device)
     layer.bind_kv_cache(memory[:, : rows * width].view(PAGES, 1, rows, width))
     return layer.kv_cache
+
+
+def parts_that_run(loaded):
+    return set(re.findall(r"\w+", re.sub(r"\(.*?\)", "", loaded.line).partition(" runs ")[2].partition(".")[0]))
 
 
 def attended(q, keys, scale, sink=None):
@@ -89,36 +113,83 @@ def test_flashmla_keeps_many_heads(on_hopper, without_repacking):
     assert "attention (a rank has more than 32 heads)" in on_hopper(V32 | {"num_attention_heads": 64}, {}).line
 
 
-@pytest.mark.parametrize(
-    ("fields", "start"), [(V32, "load"), (GLM, "load"), (V32, "on_hopper")], ids=["v32", "glm", "hopper"]
-)
-def test_a_prefill_and_a_mixed_step(request, loaded_plans, launches, monkeypatch, fields, start, record_property):
-    """The whole attention module, from hidden states. With so few tokens the indexer chooses all."""
+def attention_error(loaded, monkeypatch, *steps):
+    """Runs the whole attention module, from hidden states. With so few tokens the indexer chooses all."""
     monkeypatch.setattr("vllm._custom_ops.cp_gather_indexer_k_quant_cache", gather_indexer_keys)
-    loaded = request.getfixturevalue(start)(fields, variables={"VLLM_DEEP_GEMM_WARMUP": "relax"}, block_size=64)
-    assert "attention, topk." in loaded.line
-    ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
-    assert start == "on_hopper" or attention.prefill_backend is None  # which would be FlashAttention 2
-    stored = dequantised(attention.kv_b_proj.weight, attention.kv_b_proj.weight_scale_inv, (128, 128))
-    assert error(attention.W_UK_T, stored.view(-1, 256, 512)[:, :128]) < 1e-6
+    attention, worst = loaded.model.model.layers[0].self_attn, 0
+    stored, scales = attention.kv_b_proj.weight, getattr(attention.kv_b_proj, "weight_scale_inv", None)
+    stored = stored.double() if scales is None else dequantised(stored, scales, (128, 128))
+    for_query, for_value = stored.view(attention.num_local_heads, -1, 512).tensor_split([attention.qk_nope_head_dim], 1)
 
     cache, index_cache = new_cache(attention, 64, 656, loaded.device, 64 * 656), attention.indexer.k_cache
     new_cache(index_cache, 64, 132, loaded.device)
     seen, inner = [], attention._sparse_indexer_and_attn
     attention._sparse_indexer_and_attn = lambda *tensors: seen.append(tensors) or inner(*tensors)
-    for step in (Batch(loaded.config, loaded.device, (0, 3)), Batch(loaded.config, loaded.device, (3, 1), (0, 2))):
+    for step in (Batch(loaded.config, loaded.device, *requests) for requests in steps):
         with step.forward_pass({attention.layer_name: attention, index_cache.prefix: index_cache}):
             attention(step.positions, torch.randn(len(step.rows), 256, device=loaded.device))
-        latent, rope, q_latent, q_rope, output = seen[-1][7:12]
+        q, (latent, rope, _, q_rope, output) = seen[-1][2], seen[-1][7:12]
+        q_latent = torch.einsum("thp,hpl->thl", q.double(), for_query).bfloat16()
         for row, (request, position) in enumerate(step.rows):
             keys = read_keys(cache[:, :, None], step.slots(request, range(position + 1), 64))
             assert error(keys[-1], torch.cat([latent[row], rope[row]]).double()) < 4e-2
             values = attended(torch.cat([q_latent[row], q_rope[row]], -1), keys, attention.scale)
-            relative = error(output[row], torch.einsum("hl,hlv->hv", values, attention.W_UV.double()).flatten())
-            assert relative < 5e-3
-    record_property("error", relative)
+            worst = max(worst, error(output[row], torch.einsum("hl,hvl->hv", values, for_value).flatten()))
+    return worst
+
+
+@pytest.mark.parametrize(
+    ("fields", "start", "fused"),
+    [
+        pytest.param(V32, "load", False, id="v32"),
+        pytest.param(V32, "on_hopper", False, id="hopper"),
+        pytest.param(GLM | {"v_head_dim": 256}, "load", True, id="glm, fused"),
+        pytest.param(V32, "on_hopper", True, id="hopper, fused"),
+    ],
+)
+def test_a_prefill_and_a_mixed_step(
+    request, loaded_plans, launches, monkeypatch, fields, start, fused, record_property
+):
+    variables = {"VLLM_DEEP_GEMM_WARMUP": "relax", "SM12X_GEMM_DISABLE": "none" if fused else "mla"}
+    loaded = request.getfixturevalue(start)(fields, variables=variables, block_size=64)
+    if fused and VERSION == "0.35.0":
+        assert loaded.line.startswith("INFO") and "mla (this vLLM's code around the attention has not" in loaded.line
+        return
+    assert {"attention", "topk"} <= parts_that_run(loaded) and ("mla" in parts_that_run(loaded)) == fused
+    ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
+    assert start == "on_hopper" or attention.prefill_backend is None  # which would be FlashAttention 2
+    monkeypatch.setattr(mla, "MOST_ROWS", 3)  # so the first step's products stay with vLLM
+    record_property("error", relative := attention_error(loaded, monkeypatch, [(0, 4)], [(4, 1), (0, 2)]))
+    assert relative < 5e-3
     assert {"attention", "logits", "topk"} <= {plan.template.partition("/")[0] for plan in launches}
+    assert {plan.logical for plan in launches if plan.kernel == "attention"} == {fused}
+    assert [plan.kernel for plan in launches].count("attention_project") == fused
     assert loaded_plans == ready >= set(launches)
+
+
+@pytest.mark.skipif(VERSION == "0.35.0", reason="the fusion does not attach")
+@pytest.mark.parametrize(("quantised", "mode"), [(True, "direct"), (False, "layerwise")])
+def test_a_reload_reaches_the_absorbed_products(load, monkeypatch, quantised, mode):
+    """Which of the two weights must be copied depends on whether the checkpoint is quantised."""
+    fields = V32 | {"first_k_dense_replace": 1} | ({} if quantised else {"quantization_config": None})
+    variables = {"VLLM_RELOAD_MODE": mode, "SM12X_GEMM_DISABLE": "bf16_linear"}
+    loaded = load(fields, variables=variables, block_size=64)
+    attention = loaded.model.model.layers[0].self_attn
+    (copy,) = attention._forward_sparse_mqa.__self__.copies.values()
+    old, address = copy.clone(), copy.data_ptr()
+    stored = attention.kv_b_proj.named_parameters("model.layers.0.self_attn.kv_b_proj")
+    new = [(name, each.detach().float().flip(0).to(each.dtype)) for name, each in stored]
+    reload_weights_from_iterator(loaded.config, loaded.model, iter(new), True)
+    assert error(copy, old.double()) > 1 and copy.data_ptr() == address
+    assert attention_error(loaded, monkeypatch, [(0, 2)]) < 5e-3
+
+
+def test_the_fusion_stays_out_of_code_that_has_not_been_read(load, without_repacking, monkeypatch):
+    kind = mla.LAYER.find()
+    monkeypatch.setattr(kind, "forward", lambda self, positions, hidden_states: hidden_states)
+    loaded = load(V32)
+    assert "attention" in parts_that_run(loaded) and "mla (this vLLM's code around the attention" in loaded.line
+    assert "_forward_sparse_mqa" not in vars(loaded.model.model.layers[0].self_attn)
 
 
 def test_v4_attends_to_its_window_and_its_compressed_keys(load, loaded_plans, launches, record_property):
@@ -262,15 +333,22 @@ def test_a_checkpoint_that_lacks_the_hyper_connections_does_not_load(load):
 @pytest.mark.parametrize(
     ("fields", "start", "said"),
     [
-        (V32, "load", "runs moe, linear, bf16_linear, attention, topk."),
-        (V32, "on_hopper", "runs moe, linear, bf16_linear, attention, topk."),
-        (V4 | {"sliding_window": 128}, "load", "attention, topk, mhc."),
+        (V32, "load", "mla"),
+        (V32, "on_hopper", "mla"),
+        (V4 | {"sliding_window": 128}, "load", "mhc"),
     ],
     ids=["v32", "hopper", "v4"],
 )
 def test_every_part_passes_its_trial(request, untested, launches, fields, start, said):
     loaded = request.getfixturevalue(start)(fields, variables={}, jit=fields is V32)
-    assert loaded.line.startswith("INFO") and "runs moe, linear, bf16_linear" in loaded.line and said in loaded.line
+    assert loaded.line.startswith("INFO") and {
+        "moe",
+        "linear",
+        "bf16_linear",
+        "attention",
+        "topk",
+        said,
+    } <= parts_that_run(loaded)
     assert {"attention", "topk"} <= {plan.template.partition("/")[0] for plan in launches}
     registered = loaded.config.compilation_config.static_forward_context.values()
     assert set(registered) <= set(loaded.model.modules())
@@ -283,8 +361,8 @@ def test_the_newest_models_pass_their_trials(load, untested, without_repacking, 
     """vLLM writes the keys there, so this also shows that they are read as it stores them."""
     if layout == "v41":
         monkeypatch.setattr(str(our_attention.HAS_V41_KEYS), lambda: True)
-    line = load(fields, variables={"SM12X_GEMM_DISABLE": "moe, linear, bf16_linear, mhc"}).line
-    assert "runs attention, topk" in line
+    loaded = load(fields, variables={"SM12X_GEMM_DISABLE": "moe, linear, bf16_linear, mhc, expert_block, fusion"})
+    assert parts_that_run(loaded) >= {"attention", "topk"}, loaded.line
     assert {(plan.layout, plan.dim) for plan in launches if plan.kernel == "attention"} == {(layout, 512)}
 
 

@@ -131,6 +131,11 @@ def is_sparse(model: Model) -> bool:
     return getattr(model.model_config.hf_text_config, "index_topk", None) is not None
 
 
+def has_taken(layer: Any) -> bool:
+    """Whether this layer of V3.2's kind calls this library."""
+    return V32.is_class_of(layer.impl) and V32_HOOKS[0].target in seams.live
+
+
 def why_attention_stays(model: Model) -> str | None:
     """The reasons that hold on any GPU."""
     kind, chosen = _kind(model), model.config.attention_config

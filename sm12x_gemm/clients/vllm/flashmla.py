@@ -64,6 +64,10 @@ def _move(layer: Any) -> None:
     seams.replace(layer.impl, _fp8_flash_mla_kernel=partial(_kernel, layer.impl, layer.impl._fp8_flash_mla_kernel))
 
 
+def has_taken(layer: Any) -> bool:
+    return "_fp8_flash_mla_kernel" in vars(layer.impl)
+
+
 def _trial(model: Model, layer: Any) -> Trial:
     model.require_known_settings(SETTINGS)
     return Trial(IMPL, partial(trial.run_v32, model, layer.get_attn_backend(), _move))
