@@ -9,7 +9,7 @@ import torch
 
 from .. import testing
 from ..base.formats import Quantising
-from ..weights.schemes import Scheme
+from ..weights.schemes import SCHEMES, Scheme
 from .benchmark import Benchmark, Entrant
 from .gemm import SWEEP_SHAPE, WEIGHT_SHAPES, Dense, Shape
 from .libraries import CUBLASLT, OURS
@@ -36,7 +36,7 @@ class Linear(Benchmark):
 
     @property
     def weight_format(self) -> Scheme:
-        return testing.WEIGHT_FORMATS[self.format]
+        return SCHEMES[self.format]
 
     @property
     def flops(self) -> int:
@@ -82,7 +82,7 @@ def _family(
     return lambda: [Linear(m, n, k, format, quantize_input) for m in rows for n, k in shapes]
 
 
-FAMILIES = {f"linear-{name}": _family(name) for name in ("fp8", "fp8-rows", "mxfp4", "nvfp4")}
+FAMILIES = {f"linear-{name}": _family(name) for name in ("fp8", "fp8-rows", "mxfp4", "nvfp4", "int4")}
 FAMILIES |= {f"linear-{name}-a16": _family(name, False) for name in ("fp8", "mxfp4")}
 FAMILIES["linear-nvfp4-prefill"] = _family("nvfp4", "prefill")
 FAMILIES["linear-bf16"] = _family("bf16", None, WEIGHT_SHAPES + ROUTER_SHAPES, (1, 4, 16))
