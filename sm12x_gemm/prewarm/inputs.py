@@ -14,7 +14,7 @@ from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
 from ..weights.schemes import SCHEMES
 from . import config
-from .attention import attention_layers
+from .attention import absorbed_layers, attention_layers
 from .calls import in_every_scale_type, linear_problems
 from .checkpoint import Checkpoint
 from .layers import Layer, Model, Parallel
@@ -109,6 +109,7 @@ class Inputs:
     def _own_layers(self, model: Model, gpu: Gpu) -> list[Layer]:
         """Those that the plugins take whole. Which kernels they need depends on the card."""
         found = _through_own_calls(model, self.every_layout, gpu) + attention_layers(model.config, model.parallel)
+        found += absorbed_layers(model.config, model.parallel, gpu)
         if found and not self.layers:
             model.warn_if_unchecked()
         if not (found or self.layers):

@@ -418,8 +418,8 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
         ("QWEN3", 2, "moe, linear, bf16_linear"),
         ("nvfp4-a16", 1, "moe, linear, bf16_linear"),
         ("QWEN36", 1, "moe, linear, bf16_linear"),
-        ("V32", 1, "moe, linear, bf16_linear, attention, topk"),
-        ("GLM", 1, "moe, linear, bf16_linear, attention, topk"),
+        ("V32", 1, "moe, linear, bf16_linear, attention, topk, mla"),
+        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, mla"),
         ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc"),
     ],
 )

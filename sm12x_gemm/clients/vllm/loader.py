@@ -16,12 +16,25 @@ import torch
 from .. import seams
 from ..parts import Adoption, Part, first
 from ..seams import Seam
-from . import attention, bf16_linear, expert_sizes, experts, flashmla, linear, mhc, reach, token_bytes, topk, warm_up
+from . import (
+    attention,
+    bf16_linear,
+    expert_sizes,
+    experts,
+    flashmla,
+    linear,
+    mhc,
+    mla,
+    reach,
+    token_bytes,
+    topk,
+    warm_up,
+)
 from .log import say
 from .model import AFTER_READING, LOADER, Model, capability
 
 BUILD = Seam(f"{LOADER}:initialize_model")
-PARTS = (experts.PART, linear.PART, bf16_linear.PART, flashmla.PART, topk.PART, mhc.PART)
+PARTS = (experts.PART, linear.PART, bf16_linear.PART, flashmla.PART, topk.PART, mhc.PART, mla.PART)
 # Under this name the layers that were taken join the key of vLLM's compile cache.
 TAKEN = "_SM12X_GEMM_LAYERS"
 

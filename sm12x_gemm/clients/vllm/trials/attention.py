@@ -128,7 +128,7 @@ def _run_v4_layer(config: Any, layer: Any, draws: throwaway.Draws) -> tuple[Tens
 
 
 def run_v4(model: Model, kind: type) -> list[tuple[Tensor, Tensor]]:
-    """A mixed step in each kind of V4's or V4.1's attention layers, which have the model's heads but small projections."""
+    """A mixed step in each kind of V4's or V4.1's attention layers, with the model's heads but small projections."""
     fields = copy.deepcopy(model.target_config.hf_text_config)
     fields.update({"hidden_size": 256, "q_lora_rank": 128, "o_lora_rank": 128})
     is_v41 = fields.model_type == "deepseek_v41"
