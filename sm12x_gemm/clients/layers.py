@@ -26,18 +26,22 @@ def has_whole_blocks(block: Sequence[int] | None) -> bool:
     return list(block or ()) == [BLOCK, BLOCK]
 
 
-def why_other_blocks(block: Sequence[int] | None, widths: Sequence[int]) -> str | None:
+def why_other_blocks(
+    block: Sequence[int] | None, widths: Sequence[int], known: Sequence[tuple[int, int]] = ((BLOCK, BLOCK),)
+) -> str | None:
     """For an FP8 weight that is fused from parts of `widths` rows, each of which has brought scales of its own."""
-    if not has_whole_blocks(block):
-        return f"FP8 scales are not in blocks of {BLOCK} x {BLOCK}"
-    return "two parts of a fused weight share a block of scales" if any(each % BLOCK for each in widths[:-1]) else None
+    if not block or tuple(block) not in known:
+        return f"FP8 scales are not in blocks of {' or '.join(f'{rows} x {depth}' for rows, depth in known)}"
+    is_shared = any(each % block[0] for each in widths[:-1])
+    return "two parts of a fused weight share a block of scales" if is_shared else None
 
 
 def row_scales(global_scales: Tensor, widths: Sequence[int]) -> Tensor:
-    """A global scale for each row of an NVFP4 weight, from one for each of the parts that it is fused from."""
+    """A scale for each row of a weight, from one for each of the parts that it is fused from."""
     return torch.cat([scale.expand(width) for scale, width in zip(global_scales, widths, strict=True)])
 
 
 def is_small_bf16_call(x: Tensor, weight: Tensor) -> bool:
     """Beyond a few rows cuBLAS is as fast. A model's own code may also send other types, or lay the weight out anew."""
-    return x.dtype == weight.dtype == torch.bfloat16 and x.shape[:-1].numel() <= FEW_TOKENS and weight.is_contiguous()
+    is_16_bit = x.dtype == weight.dtype and x.dtype in (torch.bfloat16, torch.float16)
+    return is_16_bit and x.shape[:-1].numel() <= FEW_TOKENS and weight.is_contiguous()

@@ -7,12 +7,13 @@ is observed: the start of each tensor's place is marked before the load, and a m
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, chain
+from math import gcd
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .layers import BLOCK, MHC_PARAMETERS
+from .layers import MHC_PARAMETERS
 
 # A scale of one, two or four bytes gets NaN in its type. Every FP4 code is a number, so longer rows get a longer mark.
 MARK = bytes.fromhex("ffffffff 5ac3198e 70b42de6 913cd847")
@@ -47,20 +48,35 @@ def of_mhc(name: str, layer: Any) -> Iterator[Expected]:
         yield Expected(layer, parameter, 1, [0], [f"{name}.{parameter}"].__getitem__)
 
 
-def of_linear(root: Any, name: str, layer: Any, parameters: Iterable[str], widths: Sequence[int]) -> Iterator[Expected]:
-    """For a linear layer of the model `root` that may be fused from several, with `widths` rows each."""
+def of_linear(
+    root: Any,
+    name: str,
+    layer: Any,
+    parameters: Iterable[str],
+    widths: Sequence[int],
+    padding: int = 0,
+    by_column: bool = False,
+) -> Iterator[Expected]:
+    """For a linear layer of the model `root` that may be fused from several, with `widths` rows each.
+
+    `padding` rows follow them. With `by_column`, the parts lie side by side in each parameter's last dimension.
+    """
     parent, dot, last = name.rpartition(".")
     modules = [parent + dot + each for each in getattr(root, "packed_modules_mapping", {}).get(last, [last])]
-    offsets, n = [0, *accumulate(widths)], len(layer.weight)
+    offsets, n = [0, *accumulate(widths)], sum(widths) + padding
+    parts = [part for part, width in enumerate(widths) if width]
     for parameter in parameters:
-        rows = len(getattr(layer, parameter))
+        tensor = getattr(layer, parameter)
         if len(modules) == len(widths):
             names = [f"{module}.{parameter}" for module in modules]
         else:
             names = [f"{name}.{parameter} from row {offset}" for offset in offsets]
-        parts = [part for part, width in enumerate(widths) if width]
-        # A parameter has a row for each part, for each row of the weight, or for each block of 128 of those.
-        starts = [part if rows == len(widths) else offsets[part] // (1 if rows == n else BLOCK) for part in parts]
+        # Along N, a parameter has a place for each part, or for each run of as many of the weight's rows.
+        rows = tensor.shape[-1] if by_column else len(tensor)
+        starts = [part if rows == len(widths) + bool(padding) else offsets[part] * rows // n for part in parts]
+        if by_column:
+            run = gcd(rows, *starts)
+            rows, starts = tensor.numel() // run, [start // run for start in starts]
         yield Expected(layer, parameter, rows, starts, [names[part] for part in parts].__getitem__)
 
 

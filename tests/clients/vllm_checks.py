@@ -8,7 +8,7 @@ from vllm_layers import tokens
 from vllm.forward_context import set_forward_context
 
 from sm12x_gemm import reference
-from sm12x_gemm.clients.vllm import bf16_linear, linear
+from sm12x_gemm.clients.vllm import bf16_linear, linear_kernels
 
 
 def routed(loaded, x, ids, weights):
@@ -55,7 +55,7 @@ def owners(loaded):
     layer = loaded.model.model.layers[0]
     ours = {
         "moe": "sm12x_gemm" in layer.mlp.experts.routed_experts.quant_method.apply.__module__,
-        "linear": any(isinstance(each, linear.Kernel) for each in vars(layer.self_attn.qkv_proj.quant_method).values()),
-        "bf16_linear": layer.mlp.gate.quant_method._gemm_impl is bf16_linear.gemm,
+        "linear": linear_kernels.kernel_of(layer.self_attn.qkv_proj),
+        "bf16_linear": bf16_linear.is_taken(layer.mlp.gate),
     }
     return " ".join(part for part, is_ours in ours.items() if is_ours)

@@ -11,7 +11,7 @@ import stand_ins
 import torch
 
 from sm12x_gemm import reference
-from sm12x_gemm.base import settings
+from sm12x_gemm.base import encoding, settings
 from sm12x_gemm.base.environment import environment
 from sm12x_gemm.clients import alias, seams
 from sm12x_gemm.clients.vllm import deep_gemm_calls, plugin
@@ -58,6 +58,58 @@ def _quantise(x, values, scales, group, eps, low, high, ue8m0, *layout):
 )
 def _quantise_packed(x, values, scales, group, *limits):
     _quantise_into(x, values, scales, True, group, True)
+
+
+@_operation("static_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor scale, int[]? group=None) -> ()")
+def _quantise_by(out, x, scale, group=None):
+    out.copy_((x.float() / scale).clamp(-448, 448))
+
+
+@_operation("dynamic_per_token_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor(b!) scale, Tensor? most) -> ()")
+def _quantise_rows(out, x, scale, most):
+    _quantise_by(out, x, scale.copy_(x.float().abs().amax(1, keepdim=True) / 448))
+
+
+@_operation("dynamic_scaled_fp8_quant(Tensor(a!) out, Tensor x, Tensor(b!) scale) -> ()")
+def _quantise_whole(out, x, scale):
+    _quantise_by(out, x, scale.copy_(x.float().abs().max() / 448))
+
+
+@_operation("cutlass_scaled_mm(Tensor(a!) out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor? bias) -> ()")
+def _scaled_product(out, a, b, sa, sb, bias):
+    """For scales by tensor or row, with what CUTLASS asks of its operands."""
+    assert b.stride(0) == 1 and sb.is_contiguous() and sa.numel() in (1, len(a)) and sb.numel() in (1, b.shape[1])
+    out.copy_(a.float() @ b.float() * sa.view(-1, 1) * sb.view(1, -1) + (0 if bias is None else bias))
+
+
+def _unswizzled(scales, rows):
+    tiles = scales.view(torch.uint8).view(-(-rows // 128), -1, 32, 4, 4)
+    return tiles.permute(0, 3, 2, 1, 4).flatten(0, 2).flatten(1)[:rows].view(torch.float8_e4m3fn)
+
+
+_libraries["_C"].define("scaled_fp4_quant(Tensor x, Tensor scale, bool swizzled) -> (Tensor, Tensor)")
+
+
+@_operation(
+    "scaled_fp4_quant.out(Tensor x, Tensor scale, bool swizzled, *, Tensor(a!) output, Tensor(b!) output_scale) -> ()"
+)
+def _quantise_to_fp4(x, scale, swizzled, *, output, output_scale):
+    blocks = (x.float() * scale).unflatten(1, (-1, 16))
+    scales = (blocks.abs().amax(2) / 6).clamp(2**-9, 448).to(torch.float8_e4m3fn)
+    output.copy_(encoding.encode_fp4((blocks / scales.float()[..., None]).flatten(1)).view(torch.uint8))
+    if swizzled:
+        padded = torch.nn.functional.pad(scales.view(torch.uint8), (0, 0, 0, -len(x) % 128))
+        scales = padded.view(-1, 4, 32, scales.shape[1] // 4, 4).permute(0, 3, 2, 1, 4)
+    output_scale.view(torch.uint8).view(-1).copy_(scales.view(torch.uint8).flatten())
+
+
+@_operation(
+    "cutlass_scaled_fp4_mm(Tensor(a!) out, Tensor a, Tensor b, Tensor sa, Tensor sb, Tensor alpha, "
+    "Tensor? bias=None) -> ()"
+)
+def _fp4_product(out, a, b, sa, sb, alpha, bias=None):
+    a, b = (dequantised(values, _unswizzled(scales, len(values)), (1, 16)) for values, scales in ((a, sa), (b, sb)))
+    out.copy_(a @ b.T * alpha + (0 if bias is None else bias))
 
 
 @_operation("silu_and_mul_with_clamp(Tensor(a!) out, Tensor x, float limit, float alpha=1., float beta=0.) -> ()")

@@ -1,6 +1,9 @@
-"""vLLM's bf16 linear layers on `linear`, for calls of few rows. vLLM never repacks them, so any model's will do."""
+"""vLLM's 16-bit linear layers, routers and output layers on `linear`, for calls of few rows.
 
-from collections.abc import Iterable
+vLLM never repacks their weights, so any model's will do.
+"""
+
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -9,6 +12,9 @@ from torch import Tensor
 
 from ...base.environment import environment
 from ...ops.linear.calls import linear
+from ...weights import layouts
+from ...weights.schemes import SCHEMES
+from ...weights.weight import Weight
 from .. import missing, seams
 from ..layers import is_small_bf16_call
 from ..parts import Part, Trial, first
@@ -18,73 +24,134 @@ from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
 
 USUAL_GEMM = Seam(f"{LAYERS}.utils:cuda_unquantized_gemm", "layer, x, weight, bias")
+HEAD, EMBEDDING = Seam(f"{linears.EMBEDDING}:ParallelLMHead"), Seam(f"{linears.EMBEDDING}:VocabParallelEmbedding")
+PLAIN_EMBEDDING = Seam(f"{linears.EMBEDDING}:UnquantizedEmbeddingMethod")
+LAYOUTS = {torch.bfloat16: layouts.BF16, torch.float16: layouts.FP16}
 
 
-def _by_rows(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """Other calls are those that vLLM would have made."""
+def _by_rows(x: Tensor, weight: Tensor, bias: Tensor | None, is_wide: bool) -> Tensor:
+    """Other calls are those that vLLM would have made. `is_wide` asks for a router's float32, and has no bias."""
     if is_small_bf16_call(x, weight):
-        return linear(x, weight, None, bias)
-    return torch.nn.functional.linear(x, weight, bias)
+        return linear(x, weight, None, bias, out_dtype=torch.float32 if is_wide else None)
+    return torch.mm(x, weight.T, out_dtype=torch.float32) if is_wide else torch.nn.functional.linear(x, weight, bias)
 
 
 # vLLM runs one compiled graph for every number of rows, so the graph must not see the choice.
 _by_rows_operator = torch.library.custom_op("sm12x_gemm::vllm_bf16_linear", _by_rows, mutates_args=())
-_by_rows_operator.register_fake(lambda x, weight, bias: x.new_empty((*x.shape[:-1], len(weight))))
+_by_rows_operator.register_fake(
+    lambda x, weight, bias, is_wide: x.new_empty((*x.shape[:-1], len(weight)), dtype=torch.float32 if is_wide else None)
+)
 
 
-def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return (_by_rows_operator if torch.compiler.is_compiling() else _by_rows)(x, weight, bias)
+def gemm(layer: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, is_wide: bool = False) -> Tensor:
+    return (_by_rows_operator if torch.compiler.is_compiling() else _by_rows)(x, weight, bias, is_wide)
+
+
+def _apply_head(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
+    """Tying and drafts swap the weight after loading, so it is looked up at each call."""
+    return gemm(layer, x, layer.weight, bias)
+
+
+def _route(layer: Any, theirs: Callable[[Tensor], Any], x: Tensor) -> Any:
+    if x.dtype != torch.bfloat16:
+        return theirs(x)
+    logits = gemm(layer, x, layer.weight, is_wide=True)
+    return (logits, None) if layer.return_bias else logits
+
+
+def _is_tied(model: Model) -> bool:
+    return getattr(model.model_config.hf_text_config, "tie_word_embeddings", False)
+
+
+def _heads(model: Model) -> dict[str, Any]:
+    """A model with tied weights may have no output layer, and multiply by its embedding."""
+    heads = model.layers_of(HEAD)
+    if not heads and _is_tied(model):
+        heads = {name: each for name, each in model.layers_of(EMBEDDING).items() if name.endswith("embed_tokens")}
+    plain = linears.UNQUANTISED.find(), PLAIN_EMBEDDING.find()
+    return {name: each for name, each in heads.items() if isinstance(each.quant_method, plain)}
 
 
 def _layers(model: Model) -> dict[str, Any]:
-    plain, kind = linears.UNQUANTISED.find(), linears.LAYER_OPTIONS.kind.find()
+    plain = linears.UNQUANTISED.find()
     return {
         name: layer
         for name, layer in linears.layers_with_a_method(model).items()
         # A convolution keeps its weight in a linear layer that is never called.
-        if isinstance(layer.quant_method, plain) and isinstance(layer, kind) and layer.weight.dim() == 2
-    }
+        if isinstance(layer.quant_method, plain) and not linears.is_head(layer) and layer.weight.dim() == 2
+    } | _heads(model)
+
+
+def _is_wide_router(layer: Any) -> bool:
+    """Whether vLLM would have cuBLAS write float32 logits, with no call of the layer's method."""
+    return type(layer).__name__ == "GateLinear" and bool(layer.allow_cublas_router_gemm)
 
 
 def _calls_its_method(layer: Any) -> bool:
     """Two classes have a forward pass of their own, but end in their parent's where it has no kernel for the layer."""
     if (name := type(layer).__name__) == "GateLinear":
-        return bool(layer.out_dtype != torch.float32)
+        return not layer.allow_ll_bf16_gemm
     if name == "DeepSeekV2FusedQkvAProjLinear":
         return not getattr(layer, "_use_min_latency_gemm", True)
-    return type(layer).forward.__module__ == linears.LINEAR
+    return linears.is_head(layer) or type(layer).forward.__module__ == linears.LINEAR
+
+
+def _described(layer: Any) -> Weight:
+    return SCHEMES[LAYOUTS[layer.weight.dtype].format].on_meta(layer.weight.shape)
 
 
 def _why_not(model: Model, layer: Any) -> str | None:
-    method, own_kernels = layer.quant_method, "the layer has kernels of its own"
+    method, own_kernels, dtype = layer.quant_method, "the layer has kernels of its own", layer.weight.dtype
+    is_embedding, head_dtype = type(method) is PLAIN_EMBEDDING.find(), model.model_config.head_dtype
+    if reason := model.why_base_weights_stay or first(
+        {
+            "batch invariance is on": environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"),
+            f"the weight is {dtype}": dtype != model.dtype,
+            own_kernels: not (is_embedding or type(method) is linears.UNQUANTISED.find())
+            or not _calls_its_method(layer),
+            f"head_dtype is {head_dtype}": linears.is_head(layer) and head_dtype != dtype,
+        }
+    ):
+        return reason
     return (
-        model.why_weights_stay
-        or first(
-            {
-                "batch invariance is on": environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"),
-                own_kernels: type(method) is not linears.UNQUANTISED.find() or not _calls_its_method(layer),
-                f"the weight is {layer.weight.dtype}": layer.weight.dtype != torch.bfloat16,
-            }
+        linears.why_backend_is_named(model)
+        or first({own_kernels: not is_embedding and method._gemm_impl not in (USUAL_GEMM.find(), gemm)})
+        or linears.load_kernels(
+            model, layer, _described(layer), out_dtype=torch.float32 if _is_wide_router(layer) else None
         )
-        or linears.why_backend_is_named(model)
-        or first({own_kernels: method._gemm_impl not in (USUAL_GEMM.find(), gemm)})
-        or linears.load_kernels(layer, lambda x, bias: linear(x, layer.weight, None, bias))
     )
 
 
 def _move(layer: Any) -> None:
+    if isinstance(layer.quant_method, PLAIN_EMBEDDING.find()):
+        seams.replace(layer.quant_method, apply=_apply_head)
+        return
     seams.replace(layer.quant_method, _gemm_impl=gemm)
+    if _is_wide_router(layer):
+        layer.forward = partial(_route, layer, layer.forward)
+
+
+def is_taken(layer: Any) -> bool:
+    method = layer.quant_method
+    return getattr(method, "_gemm_impl", None) is gemm or vars(method).get("apply") is _apply_head
 
 
 def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
-    """A draft model, or one whose code has not been read, may build layers that it neither loads nor calls."""
-    return () if model.is_draft or model.why_unread else linears.expected_tensors(model, name, layer, ["weight"])
+    """A draft, or a model whose code has not been read, may build layers that it neither loads nor calls."""
+    is_idle = linears.is_head(layer) and (_is_tied(model) or model.model_config.runner_type != "generate")
+    if model.is_draft or model.why_unread or is_idle:
+        return ()
+    return linears.expected_tensors(model, name, layer, ["weight"])
 
 
 def _trial(model: Model, layer: Any) -> Trial:
     linears.require_known_options(model, layer)
-    return Trial(linears.UNQUANTISED, partial(trial.run, model, layer, "bf16", False, _move), trial.class_for(layer))
+    run = partial(trial.run, model, layer, LAYOUTS[layer.weight.dtype], _described, _move)
+    return Trial(linears.UNQUANTISED, run, trial.class_for(layer))
 
 
-SEAMS = AFTER_READING, USUAL_GEMM, linears.UNQUANTISED.member("apply", linears.APPLY)
+SEAMS = (
+    *(AFTER_READING, USUAL_GEMM),
+    *(each.member("apply", linears.APPLY) for each in (linears.UNQUANTISED, PLAIN_EMBEDDING)),
+)
 PART = Part("bf16_linear", _layers, _why_not, lambda model, layer: _move(layer), SEAMS, _tensors, _trial)

@@ -1,132 +1,53 @@
-"""vLLM's quantised linear layers on `linear`: FP8 in blocks, and NVFP4 where vLLM would keep the tokens in 16 bits."""
+"""vLLM's quantised linear layers and output layers on `linear`."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...base.environment import environment
+from ...base.integers import align
+from ...core import runtime
 from ...ops.linear.calls import linear
+from ...weights import layouts
+from ...weights.crossing import most_exact_rows
+from ...weights.formats import FORMATS
+from ...weights.layouts import Layout
+from ...weights.weight import Weight
 from .. import kernels, missing, seams
 from ..adapters import adapter_for, adapter_of
-from ..layers import row_scales, why_other_blocks
+from ..layers import has_whole_blocks
 from ..parts import Part, Trial, first, named_backend
 from ..seams import Options, Seam
-from . import quantisation
-from .model import AFTER_READING, LAYERS, Model
+from . import linear_kernels, quantisation
+from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder
+from .linear_kernels import Kernel, SharedFp8Kernel, SharedKernel, SharedNvfp4Kernel, kernel_of
+from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
 
-LINEAR = f"{LAYERS}.linear"
+LINEAR, EMBEDDING = f"{LAYERS}.linear", f"{LAYERS}.vocab_parallel_embedding"
 UNQUANTISED = Seam(f"{LINEAR}:UnquantizedLinearMethod")
 APPLY = "self, layer, x, bias"
-REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
-# vLLM's other NVFP4 kernels multiply in FP4, and ours for that have not been timed beside them.
-WEIGHT_ONLY_KERNELS = ("MarlinNvFp4LinearKernel", "HummingNvFp4LinearKernel")
 LAYER_OPTIONS = Options(
     Seam(f"{LINEAR}:LinearBase"),
     "input_size output_size bias skip_bias_add params_dtype quant_config prefix return_bias disable_tp tp_rank tp_size",
 )
-
-
-class Kernel:
-    """Takes the place of the kernel object that one of vLLM's linear methods has chosen."""
-
-    def __init__(self, quantize_input: Any) -> None:
-        self.quantize_input = quantize_input
-
-    def input_quant_key(self) -> None:
-        """No layer before this one is to quantise for it."""
-
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """The weights stay as they were loaded."""
-
-    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return linear(x, layer.weight, layer.weight_scale_inv, bias, quantize_input=self.quantize_input)
-
-    def apply_before_loading(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        """The same call, for a survey."""
-        return self.apply_weights(layer, x, bias)
-
-
-class Nvfp4Kernel(Kernel):
-    def process_weights_after_loading(self, layer: Any) -> None:
-        """vLLM would let the largest global scale serve every part. Ours are a parameter, so any reload fills them."""
-        REPLACE_PARAMETER.find()(
-            layer, "weight_row_scales", row_scales(layer.weight_scale_2.data, layer.logical_widths)
-        )
-
-    def _call(self, layer: Any, x: Tensor, bias: Tensor | None, scales: Tensor) -> Tensor:
-        return linear(
-            x, layer.weight, layer.weight_scale, bias, global_scale=scales, quantize_input=self.quantize_input
-        )
-
-    def apply_weights(self, layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        return self._call(layer, x, bias, layer.weight_row_scales)
-
-    def apply_before_loading(self, layer: Any, x: Tensor, bias: Tensor | None) -> Tensor:
-        return self._call(layer, x, bias, x.new_empty(len(layer.weight), dtype=torch.float32))
-
-
-def _why_not_fp8(model: Model, layer: Any) -> str | None:
-    method = layer.quant_method
-    return (
-        why_other_blocks(method.weight_block_size, layer.logical_widths)
-        or first({"VLLM_USE_DEEP_GEMM_E8M0 is 1": model.requantise})
-        or why_backend_is_named(model, "fp8_block_w8a8")
-        or first({"vLLM keeps the tokens in 16 bits": not hasattr(method.fp8_linear, "apply_block_scaled_mm")})
-    )
-
-
-def _why_not_nvfp4(model: Model, layer: Any) -> str | None:
-    method = layer.quant_method
-    if layer.weight.dtype != torch.uint8 or not hasattr(layer, "weight_scale_2"):
-        return "of ModelOpt's formats only NVFP4 is taken"
-    REPLACE_PARAMETER.find()
-    is_weight_only = method.spec.activation is None
-    flag = why_backend_is_named(model, "nvfp4_w4a16" if is_weight_only else "nvfp4_w4a4")
-    if type(method.kernel).__name__ in WEIGHT_ONLY_KERNELS:
-        return flag
-    return (flag or f"vLLM has chosen {type(method.kernel).__name__}") if is_weight_only else "vLLM multiplies in FP4"
-
-
-@dataclass(frozen=True, slots=True)
-class Adapter:
-    """How one of vLLM's methods holds a format."""
-
-    method: Seam
-    format: str
-    parameters: tuple[str, ...]  # those that the kernel reads from the checkpoint
-    member: str  # where the method keeps its kernel
-    kernel: type[Kernel]
-    why_not: Callable[[Model, Any], str | None]
-    declares_tokens: Callable[[Any], bool]  # given the method
-    options: Callable[[Any], None]  # given the method, raises if it has an option that is not known
-
-
-ADAPTERS = (
-    Adapter(
-        Seam(f"{LAYERS}.quantization.fp8:Fp8LinearMethod"),
-        "fp8",
-        ("weight", "weight_scale_inv"),
-        "fp8_linear",
-        Kernel,
-        _why_not_fp8,
-        lambda method: True,
-        lambda method: quantisation.FP8_OPTIONS.require_known(method.quant_config),
-    ),
-    Adapter(
-        Seam(f"{LAYERS}.quantization.modelopt:ModelOptLinearMethod"),
-        "nvfp4",
-        ("weight", "weight_scale", "weight_scale_2"),
-        "kernel",
-        Nvfp4Kernel,
-        _why_not_nvfp4,
-        lambda method: method.spec.activation is not None,
-        lambda method: Options(Seam(f"{LAYERS}.quantization.modelopt:CkptCtx"), "group_size").require_known(method.ctx),
-    ),
+# vLLM's kernels, by how their names start. The first kind keeps the tokens in 16 bits whatever a checkpoint declares.
+WEIGHT_ONLY_KERNELS, FP8_KERNELS = ("Marlin", "Humming"), ("Cutlass", "FlashInfer")
+# These multiply in FP4, on values that are at most padded and on scales in CUTLASS's order.
+SWIZZLING_KERNELS = tuple(
+    f"{name}NvFp4LinearKernel"
+    for name in ("Cutlass", "FlashInferCutlass", "FlashInferB12x", "FlashInferCudnn", "FlashInferCuteDsl")
 )
+CHOOSE_FP8_KERNEL = Seam("vllm.model_executor.kernels.linear:init_fp8_linear_kernel")
+BY_ROW_KEY = Seam(f"{LAYERS}.quantization.utils.quant_utils:kFp8StaticChannelSym")
+LOAD_PROGRESS = Seam("vllm.model_executor.model_loader.reload.layerwise:get_layerwise_info", "layer")
+# What a layer may have beside its layout's tensors: they concern quantised tokens, or repeat what the others tell.
+INPUT_SCALES = "input_scale", "input_global_scale"
+IDLE_TENSORS = "bias", *INPUT_SCALES, "weight_shape", "w_zp", "qzeros"
 
 
 def why_backend_is_named(model: Model, kind: str | None = None) -> str | None:
@@ -135,6 +56,14 @@ def why_backend_is_named(model: Model, kind: str | None = None) -> str | None:
     if for_kind := (chosen.linear_backend_per_quant or {}).get(kind):
         return named_backend({f"the backend for {kind}": for_kind})
     return named_backend({"--linear-backend": chosen.linear_backend})
+
+
+def _backend_kind(layout: Layout, declares_tokens: bool) -> str:
+    if layout.format == "nvfp4":
+        return "nvfp4_w4a4" if declares_tokens else "nvfp4_w4a16"
+    if layout.format == "fp8" and layout != layouts.MXFP8:
+        return "w8a16_fp8" if not declares_tokens else "fp8_w8a8" if layout in TRANSPOSED else "fp8_block_w8a8"
+    return "mixed_precision" if FORMATS[layout.format].is_integer else layout.name.lower()
 
 
 def layers_with_a_method(model: Model) -> dict[str, Any]:
@@ -151,21 +80,181 @@ def layers_with_a_method(model: Model) -> dict[str, Any]:
     }
 
 
-def load_kernels(layer: Any, call: Callable[[Tensor, Tensor | None], object]) -> str | None:
-    """Whether a layer's bias reaches the kernel depends on the rank and on the model."""
-    k = layer.weight.shape[1] * (2 if layer.weight.dtype == torch.uint8 else 1)
-    x, bias = layer.weight.new_empty((1, k), dtype=torch.bfloat16), getattr(layer, "bias", None)
-    return kernels.load_call(lambda: [call(x, each) for each in ([None] if bias is None else [None, bias])])
+def is_head(layer: Any) -> bool:
+    """For a layer of either part. An output layer is one of vLLM's embeddings."""
+    return not isinstance(layer, LAYER_OPTIONS.kind.find())
 
 
-def expected_tensors(model: Model, name: str, layer: Any, parameters: Iterable[str]) -> Iterable[missing.Expected]:
-    if not model.reads_a_checkpoint:
+def _size(layer: Any) -> tuple[int, int]:
+    """This rank's N and K."""
+    return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
+
+
+def load_kernels(model: Model, layer: Any, weight: Weight, **options: Any) -> str | None:
+    """For a weight on the meta device. Whether a layer's bias reaches the kernel depends on the rank and the model."""
+    x = torch.empty((1, FORMATS[weight.format].size(weight.values)[1]), dtype=model.dtype, device="meta")
+    biases = [None] if (bias := getattr(layer, "bias", None)) is None else [None, _on_meta(bias)]
+    return kernels.load_call(lambda: [linear(x, weight, bias=each, **options) for each in biases])
+
+
+def _must_load(model: Model, layer: Any) -> bool:
+    """A draft's output layer may give way to its target's."""
+    return model.reads_a_checkpoint and not (model.is_draft and is_head(layer))
+
+
+def expected_tensors(
+    model: Model, name: str, layer: Any, parameters: Iterable[str], by_column: bool = False
+) -> Iterable[missing.Expected]:
+    if not _must_load(model, layer):
         return ()
-    widths = layer.output_partition_sizes
-    # vLLM adds a layer's padding as a last part, which no checkpoint holds.
-    widths = widths[:-1] if getattr(layer, "padding_size", 0) else widths
+    widths, padding = layer.output_partition_sizes, 0
+    if not is_head(layer) and getattr(layer, "padding_size", 0):
+        *widths, padding = widths  # vLLM adds it as a last part, which no checkpoint holds
     bias = ["bias"] * (getattr(layer, "bias", None) is not None)
-    return missing.of_linear(model.root, name, layer, [*parameters, *bias], widths)
+    return missing.of_linear(model.root, name, layer, [*parameters, *bias], widths, padding, by_column)
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _described(layer: Any, adapter: LinearAdapter, layout: Layout) -> Weight:
+    if adapter.makes is None:
+        tensors = {name: _on_meta(getattr(layer, name)) for name in layout.names}
+        return linear_kernels.as_weight(layout, tensors, layer.output_partition_sizes)
+    weight = adapter.makes.for_tokens(layer.params_dtype).on_meta(_size(layer))
+    if weight.scales is not None and FORMATS[layout.format].is_integer:
+        return replace(weight, scales=weight.scales.to(layer.params_dtype))
+    return weight
+
+
+def _held(layer: Any) -> tuple[LinearAdapter, Layout] | None:
+    if (adapter := adapter_for(method := holder(layer), ADAPTERS)) is None:
+        return None
+    return None if isinstance(layout := adapter.layout(method, layer), str) else (adapter, layout)
+
+
+def format_name(layer: Any) -> str:
+    """What to call the format of a linear layer or an output layer, whether it is taken or not."""
+    if held := _held(layer):
+        return held[1].name
+    if (name := type(holder(layer)).__name__).startswith("Unquantized"):
+        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(layer.weight.dtype, "float32")
+    return name
+
+
+def stored_bytes(layer: Any) -> int:
+    """What a call reads of this layer. Ask before it is loaded, when a weight may have yet to be quantised."""
+    if (held := _held(layer)) is None:
+        return sum(each.nbytes for each in layer.parameters(recurse=False))
+    weight = _described(layer, *held)
+    return sum(each.nbytes for each in (weight.values, weight.scales, weight.zeros) if each is not None)
+
+
+def _for_rows(theirs: Any) -> Any:
+    """The kernel that vLLM would choose if the weight had a scale for each row."""
+    config = theirs.config
+    kept = {
+        name: getattr(config, name) for name in ("activation_quant_key", "input_dtype", "out_dtype", "weight_shape")
+    }
+    return CHOOSE_FP8_KERNEL.find()(weight_quant_key=BY_ROW_KEY.find(), **kept)
+
+
+def _kernel(model: Model, layer: Any, adapter: LinearAdapter) -> Kernel | str:
+    """What would run this layer, or why nothing of ours may. It changes nothing."""
+    method = holder(layer)
+    if isinstance(layout := adapter.layout(method, layer), str):
+        return layout
+    declares = adapter.declares_tokens(method)
+    tokens = quantisation.tokens_of(model, "linear", layer, layer.prefix, layout.format, declares)
+    is_requantised = model.requantise and declares and has_whole_blocks(getattr(layer, "weight_block_size", None))
+    if reason := (
+        first({"VLLM_USE_DEEP_GEMM_E8M0 is 1": is_requantised})
+        or why_backend_is_named(model, _backend_kind(layout, declares))
+        or tokens.why_not_ours
+    ):
+        return reason
+
+    weight, (n, k), is_online = _described(layer, adapter, layout), _size(layer), adapter.makes is not None
+    theirs = getattr(method, adapter.member) if adapter.member else None
+    name, gpu = type(theirs).__name__, runtime.runtime_for(runtime.current_device()).gpu
+    # With two kernels, a row's result would depend on the size of its batch.
+    is_invariant = environment().batch_invariant or variable("VLLM_BATCH_INVARIANT")
+    crossing = None if is_invariant else most_exact_rows(FORMATS[layout.format], 128, gpu)
+
+    # vLLM's FP8 kernels would pad other sizes.
+    if layout in TRANSPOSED and tokens.quantize_input and crossing and name.startswith(FP8_KERNELS) and n % 16 == 0:
+        theirs = (
+            _for_rows(theirs)
+            if layout == FP8_BY_TENSOR and not is_online and layer.weight_scale.numel() > 1
+            else theirs
+        )
+        return SharedFp8Kernel(layout, weight, tokens.quantize_input, is_online, theirs, crossing)
+    # Ours multiply FP4 by FP4 too, but have not been timed beside vLLM's kernels for that.
+    is_asked_for_16_bits = declares and not tokens.quantize_input
+    if layout.format.endswith("fp4") and not (name.startswith(WEIGHT_ONLY_KERNELS) or is_asked_for_16_bits):
+        if name not in SWIZZLING_KERNELS or not crossing:
+            return "batch invariance is on, and vLLM multiplies in FP4" if is_invariant else f"vLLM has chosen {name}"
+        assert weight.scales is not None
+        scales = linear_kernels.swizzled(weight.scales.new_empty(align(n, 128) * align(k, 64) // 16), n, k)
+        values = weight.values.new_empty((n, align(k, 32) // 2))[:, : k // 2]
+        return SharedNvfp4Kernel(layout, replace(weight, values=values, scales=scales), False, False, theirs, crossing)
+    return Kernel(layout, weight, tokens.quantize_input, is_online)
+
+
+def why_not(model: Model, layer: Any) -> str | None:
+    if reason := model.why_unread or model.why_base_weights_stay:
+        return reason
+    if (adapter := adapter_for(holder(layer), ADAPTERS, model.is_tested)) is None:
+        return f"{type(holder(layer)).__name__} has not been tested"
+    method = Seam(f"{type(layer.quant_method).__module__}:{type(layer.quant_method).__qualname__}")
+    seams.require(method.member("apply", APPLY), method.member("process_weights_after_loading", "self, layer"))
+    if isinstance(kernel := _kernel(model, layer, adapter), str):
+        return kernel
+    return load_kernels(model, layer, kernel.described, quantize_input=kernel.quantize_input)
+
+
+def take(model: Model, layer: Any) -> None:
+    method, inner = layer.quant_method, holder(layer)
+    kernel = _kernel(model, layer, adapter := adapter_of(inner, ADAPTERS))
+    assert not isinstance(kernel, str)
+
+    def sm12x_gemm(*arguments: Any, **options: Any) -> Kernel:
+        """vLLM logs this name as that of the kernel's class."""
+        return kernel
+
+    if adapter.member:
+        seams.replace(inner, **{adapter.member: sm12x_gemm if adapter.member == "kernel_cls" else kernel})
+    after_reading = partial(kernel.after_reading, method.process_weights_after_loading)
+    seams.replace(method, apply=kernel.apply_weights, process_weights_after_loading=after_reading)
+    if kernel.is_transposed and hasattr(inner, "use_marlin"):
+        inner.use_marlin = True  # MLA then asks the layer for its weight's values, and does not read the scales itself
+    layer.sm12x_kernel = kernel
+    # By this key vLLM's kernel asks the norm or the activation before it to quantise. They look for it at each call.
+    if isinstance(kernel, SharedKernel):
+        layer.requires_unquantized_input = linear_kernels.StepIsSmall(kernel.crossing)
+    else:
+        vars(layer).pop("_input_quant_key", None)
+
+
+def _once_it_is_whole(name: str, least: int, quantise: Callable[[Any], None], layer: Any) -> None:
+    """A weight that is quantised as it loads has no memory before that, so vLLM's count stands in for our marks."""
+    progress = LOAD_PROGRESS.find()(layer)
+    is_first_load = progress.can_load() and progress.kernel_tensors is None
+    if is_first_load and progress.load_numel < least:
+        raise missing.lacking("linear", [f"{name}.weight" + " in part" * bool(progress.load_numel)])
+    quantise(layer)
+
+
+def _take_and_watch(model: Model, layer: Any) -> None:
+    take(model, layer)
+    kernel, method = kernel_of(layer), layer.quant_method
+    # vLLM checks a weight that it requantises itself.
+    if kernel and kernel.is_online and _must_load(model, layer) and method.requantization_source is None:
+        n, k = _size(layer)
+        rows = layer.num_org_embeddings_per_partition if is_head(layer) else n - getattr(layer, "padding_size", 0)
+        quantise = method.process_weights_after_loading
+        method.process_weights_after_loading = partial(_once_it_is_whole, layer.prefix, rows * k, quantise)
 
 
 def _layers(model: Model) -> dict[str, Any]:
@@ -175,55 +264,35 @@ def _layers(model: Model) -> dict[str, Any]:
     }
 
 
-def _tokens(model: Model, layer: Any, adapter: Adapter) -> quantisation.Tokens:
-    declares = adapter.declares_tokens(layer.quant_method)
-    return quantisation.tokens_of(model, "linear", layer, layer.prefix, adapter.format, declares)
-
-
-def _why_not(model: Model, layer: Any) -> str | None:
-    if reason := model.why_unread or model.why_weights_stay:
-        return reason
-    if (adapter := adapter_for(layer.quant_method, ADAPTERS, model.is_tested)) is None:
-        return f"{type(layer.quant_method).__name__} has not been tested"
-    adapter.method.member("apply", APPLY).find()
-    tokens = _tokens(model, layer, adapter)
-    return (
-        adapter.why_not(model, layer)
-        or tokens.why_not_ours
-        or load_kernels(layer, partial(adapter.kernel(tokens.quantize_input).apply_before_loading, layer))
-    )
-
-
-def _move(adapter: Adapter, quantize_input: Any, layer: Any) -> None:
-    seams.replace(layer.quant_method, **{adapter.member: adapter.kernel(quantize_input)})
-    # By this key vLLM's kernel asks the norm or the activation before it to quantise. They look for it at each call.
-    vars(layer).pop("_input_quant_key", None)
-
-
-def _take(model: Model, layer: Any) -> None:
-    adapter = adapter_of(layer.quant_method, ADAPTERS)
-    _move(adapter, _tokens(model, layer, adapter).quantize_input, layer)
-
-
 def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
-    return expected_tensors(model, name, layer, adapter_of(layer.quant_method, ADAPTERS).parameters)
+    kernel = _kernel(model, layer, adapter_of(holder(layer), ADAPTERS))
+    if isinstance(kernel, str) or kernel.is_online:
+        return ()
+    inputs = [each for each in INPUT_SCALES if kernel.most_rows and getattr(layer, each, None) is not None]
+    return expected_tensors(model, name, layer, [*kernel.layout.names, *inputs], kernel.layout.order != "rows")
 
 
 def require_known_options(model: Model, layer: Any) -> None:
     model.require_known_settings("linear")
-    if isinstance(layer, LAYER_OPTIONS.kind.find()):  # a quantised output layer is an embedding
+    if not is_head(layer):
         LAYER_OPTIONS.require_known(layer)
 
 
 def _trial(model: Model, layer: Any) -> Trial:
-    adapter = adapter_of(layer.quant_method, ADAPTERS)
+    adapter = adapter_of(method := holder(layer), ADAPTERS)
+    kernel = _kernel(model, layer, adapter)
+    assert not isinstance(kernel, str)
     require_known_options(model, layer)
-    adapter.options(layer.quant_method)
-    quantisation.require_known_tensors(layer, (*adapter.parameters, "bias", "input_scale"))
-    quantize_input = _tokens(model, layer, adapter).quantize_input
-    run = partial(trial.run, model, layer, adapter.format, quantize_input, partial(_move, adapter, quantize_input))
-    variant = trial.class_for(layer), adapter.declares_tokens(layer.quant_method), quantize_input
-    return Trial(adapter.method, run, variant)
+    adapter.options(method)
+    if getattr(method, "requantization_source", None) is not None:
+        raise seams.ChangedSeamError("requantising has no trial for an untested release")
+    quantisation.require_known_tensors(layer, (*kernel.layout.names, *IDLE_TENSORS))
+    variant = trial.class_for(layer), type(kernel), kernel.layout, kernel.quantize_input
+    describe = partial(_described, adapter=adapter, layout=kernel.layout)
+    return Trial(
+        adapter.method, partial(trial.run, model, layer, kernel.layout, describe, partial(take, model)), variant
+    )
 
 
-PART = Part("linear", _layers, _why_not, _take, (AFTER_READING,), _tensors, _trial)
+SEAMS = AFTER_READING, linear_kernels.REPLACE_PARAMETER
+PART = Part("linear", _layers, why_not, _take_and_watch, SEAMS, _tensors, _trial)

@@ -41,7 +41,8 @@ def _users_spec(model: Model, call: str, layer: Any, prefix: str) -> Any:
     arguments = model.model_config.quantization_config
     if getattr(arguments, "targets", None) is None:
         return getattr(arguments, call, None)
-    online = model.config.quant_config.online_quantization_config
+    # Beside a checkpoint's own quantisation, that of the flag is a member.
+    online = model.config.quant_config.online_quantization_config or model.config.quant_config
     target = online._resolve_targets_quant_method_metadata(prefix, type(layer))
     return target and target[3]
 

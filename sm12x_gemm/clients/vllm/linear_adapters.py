@@ -1,0 +1,207 @@
+"""The table of vLLM's methods for quantised linear layers, and what each of them holds."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ...base.formats import MXFP4_SCALES
+from ...weights import layouts
+from ...weights.formats import FORMATS
+from ...weights.layouts import Layout
+from ...weights.schemes import SCHEMES, Scheme
+from ..adapters import Adapter
+from ..layers import why_other_blocks
+from ..seams import Options, Seam
+from . import quantisation
+from .model import LAYERS
+
+QUANTISATION = f"{LAYERS}.quantization"
+COMPRESSED = Seam(f"{QUANTISATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod")
+AUTO_ROUND = Seam(f"{QUANTISATION}.inc.inc_linear:INCLinearMethod")
+
+# vLLM keeps these two as a [K, N] view once they are loaded, and so do we, for the models that look.
+FP8_BY_TENSOR, FP8_BY_ROW = replace(layouts.FP8, name="FP8 by tensor"), replace(layouts.FP8, name="FP8 by row")
+TRANSPOSED = FP8_BY_TENSOR, FP8_BY_ROW
+# ModelOpt's loader moves the checkpoint's signed codes up by 128.
+MODELOPT_INT8 = replace(layouts.packed_integers(8, has_zeros=False), values="weight")
+
+
+@dataclass(frozen=True)
+class LinearAdapter(Adapter):
+    """A row, with what is needed to put our kernel in the place of the method's.
+
+    Args:
+        member: Where the method keeps its kernel, if it has one.
+        options: Given the method, raises if it has an option that is not known.
+        makes: For a method that quantises as it loads, the scheme that it will make.
+    """
+
+    member: str | None = "kernel"
+    options: Callable[[Any], None] = lambda method: None
+    makes: Scheme | None = None
+
+
+def holder(layer: Any) -> Any:
+    """The object that a row of the table describes. compressed-tensors and AutoRound only pass each call on to it."""
+    method = layer.quant_method
+    if COMPRESSED.is_class_of(method):
+        return layer.scheme
+    if AUTO_ROUND.is_class_of(method):
+        return getattr(method.scheme, "linear_method", method.scheme)
+    return method
+
+
+def _always(method: Any) -> bool:
+    return True
+
+
+def _never(method: Any) -> bool:
+    return False
+
+
+def _only(layout: Layout) -> Callable[[Any, Any], Layout]:
+    return lambda method, layer: layout
+
+
+def _in_blocks(layout: Layout, layer: Any) -> Layout | str:
+    return why_other_blocks(layer.weight_block_size, layer.logical_widths, FORMATS["fp8"].blocks) or layout
+
+
+def _integers(layout: Callable[[int], Layout], bits: int, group: int, layer: Any) -> Layout | str:
+    """A group of -1 is the whole row."""
+    if bits not in (4, 8):
+        return f"the weights have {bits} bits"
+    return "two ranks share a group of scales" if layer.input_size_per_partition % group else layout(bits)
+
+
+def _fp8(method: Any, layer: Any) -> Layout | str:
+    return _in_blocks(layouts.FP8_BLOCKS, layer) if method.block_quant else FP8_BY_TENSOR
+
+
+def _compressed_fp8(scheme: Any, layer: Any) -> Layout | str:
+    if scheme.strategy == "block":
+        return _in_blocks(layouts.FP8, layer)
+    return FP8_BY_TENSOR if scheme.strategy == "tensor" else FP8_BY_ROW
+
+
+def _compressed_integers(scheme: Any, layer: Any) -> Layout | str:
+    has_zeros = not scheme.symmetric
+    return _integers(lambda bits: layouts.packed_integers(bits, has_zeros), scheme.num_bits, scheme.group_size, layer)
+
+
+def _gptq(method: Any, layer: Any) -> Layout | str:
+    config = method.quant_config
+    if config.desc_act or not config.is_sym:
+        return "of GPTQ only symmetric weights in the order of K are taken"
+    return _integers(layouts.gptq, config.weight_bits, config.group_size, layer)
+
+
+def _awq(method: Any, layer: Any) -> Layout | str:
+    return layouts.AWQ if method.quant_config.weight_bits == 4 else "of AWQ only 4 bits are taken"
+
+
+# By the class with which ModelOpt's method creates the weight.
+_MODELOPT = {
+    "KNvfp4Static": layouts.NVFP4,
+    "KFp8StaticTensor": FP8_BY_TENSOR,
+    "KFp8StaticChannel": FP8_BY_ROW,
+    "KFp8Block128": layouts.FP8,
+    "KMxfp8Static": layouts.MXFP8,
+    "KInt8Static": MODELOPT_INT8,
+}
+
+
+def _modelopt(method: Any, layer: Any) -> Layout | str:
+    key, extra = type(method.wkey).__name__, type(method.fmt).__name__
+    if extra not in ("FormatScheme", "_Fp8PbWoPartialBlock", "_DropInputScale"):
+        return f"ModelOpt's {extra} has not been tested"
+    if getattr(layer, "_retain_weight_for_gather", False):
+        return "the model gathers rows of the weight itself"
+    layout = _MODELOPT.get(key, f"ModelOpt's {key} has not been tested")
+    return _in_blocks(layouts.FP8, layer) if layout is layouts.FP8 else layout
+
+
+def _known(target: str, options: str, member: str | None = None) -> Callable[[Any], None]:
+    """Checks the method's own options, or those of the object that it keeps as `member`."""
+    known = Options(Seam(f"{QUANTISATION}.{target}"), options)
+    return lambda method: known.require_known(getattr(method, member) if member else method)
+
+
+def _row(target: str, *fields: Any, **named: Any) -> LinearAdapter:
+    return LinearAdapter(Seam(f"{QUANTISATION}.{target}"), *fields, **named)
+
+
+def _compressed(file: str, name: str, options: str, *fields: Any) -> LinearAdapter:
+    target = f"compressed_tensors.schemes.compressed_tensors_{file}:CompressedTensors{name}"
+    return _row(target, *fields, options=_known(target, options))
+
+
+def _online(target: str, layout: Layout, scheme: Scheme, declares: Callable[[Any], bool], member: str) -> LinearAdapter:
+    return _row(f"online.{target}", _only(layout), declares, member, makes=scheme)
+
+
+def _online_head(target: str, bits: int, group: str, has_zeros: bool) -> LinearAdapter:
+    """These make their kernel only once they have quantised, by calling `kernel_cls`."""
+    layout = replace(layouts.packed_integers(bits, has_zeros), values="weight")
+    return _online(
+        f"int{bits}:{target}", layout, SCHEMES[f"int{bits}-{group}{'-zeros' * has_zeros}"], _never, "kernel_cls"
+    )
+
+
+def _has_activation_key(method: Any) -> bool:
+    return method.activation_quant_key is not None
+
+
+_FP8_SCHEME_OPTIONS = "weight_quant is_static_input_scheme"
+_GPTQ_OPTIONS = _known(
+    "auto_gptq:AutoGPTQConfig",
+    "weight_bits group_size desc_act is_sym lm_head_quantized dynamic full_config modules_in_block_to_quantize",
+    "quant_config",
+)
+_AWQ_OPTIONS = _known(
+    "auto_awq:AutoAWQConfig",
+    "weight_bits group_size zero_point lm_head_quantized modules_to_not_convert full_config",
+    "quant_config",
+)
+_ONLINE_NVFP4 = replace(layouts.NVFP4, global_scale="weight_global_scale")
+
+ADAPTERS = (
+    _row(
+        "fp8:Fp8LinearMethod",
+        _fp8,
+        _always,
+        "fp8_linear",
+        lambda method: quantisation.FP8_OPTIONS.require_known(method.quant_config),
+    ),
+    _row(
+        "modelopt:ModelOptLinearMethod",
+        _modelopt,
+        lambda method: method.spec.activation is not None,
+        options=_known("modelopt:CkptCtx", "group_size scale_block_size", "ctx"),
+    ),
+    _compressed("w8a8_fp8", "W8A8Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, _always, "fp8_linear"),
+    _compressed("w8a16_fp8", "W8A16Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, _never, "linear_kernel"),
+    _compressed("w4a4_nvfp4", "W4A4Fp4", "use_a16", _only(layouts.PACKED_NVFP4), lambda scheme: not scheme.use_a16),
+    _compressed("wNa16", "WNA16", "strategy num_bits group_size symmetric layer_name", _compressed_integers, _never),
+    _row(
+        "compressed_tensors.schemes.compressed_tensors_w8a8_mxfp8:CompressedTensorsW8A8Mxfp8",
+        _only(layouts.MXFP8),
+        _always,
+    ),
+    # MXFP4 layers are taken only from a kernel that keeps the tokens in 16 bits.
+    _compressed("w4a4_mxfp4", "W4A4Mxfp4", "activation_quant_key", _only(layouts.PACKED_MXFP4), _never),
+    _row("auto_gptq:AutoGPTQLinearMethod", _gptq, _never, options=_GPTQ_OPTIONS),
+    _row("auto_awq:AutoAWQMarlinLinearMethod", _awq, _never, options=_AWQ_OPTIONS),
+    _row("auto_awq:AutoAWQLinearMethod", _awq, _never, None, _AWQ_OPTIONS),
+    _row("inc.schemes.inc_mxfp8_linear:INCMxfp8LinearScheme", _only(layouts.MXFP8), _always),
+    _row("inc.schemes.inc_mxfp4_linear:INCMxfp4LinearMethod", _only(layouts.PACKED_MXFP4), _never),
+    _online("fp8:Fp8PerTensorOnlineLinearMethod", FP8_BY_TENSOR, SCHEMES["fp8-tensor"], _always, "fp8_linear"),
+    _online("fp8:Fp8PtpcOnlineLinearMethod", FP8_BY_ROW, SCHEMES["fp8-rows"], _has_activation_key, "fp8_linear"),
+    _online("fp8:Fp8PerBlockOnlineLinearMethod", layouts.FP8_BLOCKS, SCHEMES["fp8"], _always, "fp8_linear"),
+    _online("mxfp8:Mxfp8OnlineLinearMethod", layouts.MXFP8, Scheme("e4m3", MXFP4_SCALES), _always, "kernel"),
+    _online("mxfp4:Mxfp4OnlineLinearMethod", layouts.MXFP4, SCHEMES["mxfp4"], _never, "kernel"),
+    _online("nvfp4:Nvfp4WeightOnlyOnlineLinearMethod", _ONLINE_NVFP4, SCHEMES["nvfp4"], _never, "kernel"),
+    _online_head("Int8PerChannelLMHeadMethod", 8, "rows", has_zeros=False),
+    _online_head("Int8PerGroup32LMHeadMethod", 8, "32", has_zeros=False),
+    _online_head("Int4PerGroup32AsymLMHeadMethod", 4, "32", has_zeros=True),
+)
