@@ -133,11 +133,6 @@ def test_each_part_of_a_fused_nvfp4_weight_keeps_its_global_scale(load, form, wh
     assert k > 1.3 * q and qkv_error(load(fields, checkpoint, **where), exact) < 3e-3
 
 
-def test_nvfp4_that_vllm_multiplies_in_fp4_is_left(load):
-    loaded = load(*qwen3("nvfp4")[:2])
-    assert "linear (vLLM multiplies in FP4)" in loaded.line and owners(loaded) == "moe bf16_linear"
-
-
 @pytest.mark.parametrize(("form", "mode"), [("fp8", "direct"), ("nvfp4-a16", "direct"), ("nvfp4-a16", "layerwise")])
 def test_reloaded_weights_are_used_where_the_old_ones_were(load, form, mode):
     loaded, (_, checkpoint, exact) = load(*qwen3(form)[:2], variables={"VLLM_RELOAD_MODE": mode}), qwen3(form, seed=1)
@@ -202,7 +197,7 @@ STRICT, FP4_TOKENS = {"variables": {"VLLM_STRICT_QUANT_SCHEME": "1"}}, {"activat
     ("form", "options", "ours", "said"),
     [
         ("fp8", STRICT, "bf16_linear", "moe, linear (VLLM_STRICT_QUANT_SCHEME is 1"),
-        ("nvfp4", STRICT, "bf16_linear", "moe (VLLM_STRICT_QUANT_SCHEME is 1"),
+        ("nvfp4", STRICT, "bf16_linear", "moe, linear (VLLM_STRICT_QUANT_SCHEME is 1"),
         ("nvfp4-a16", STRICT, "moe linear bf16_linear", ALL),
         ("mxfp4", {"asks": {"moe": FP4_TOKENS}}, "linear bf16_linear", "moe (--quantization-config asks for an"),
         ("mxfp4", {"asks": {"targets": {"*.experts": FP4_TOKENS}}}, "linear bf16_linear", "moe (--quantization-con"),
@@ -252,7 +247,7 @@ def kernels(**named):
         (
             kernels(linear_backend="triton"),
             "moe",
-            "is triton). Setting --linear-backend costs these layers: qkv_proj, o_proj, gate.",
+            "is triton). Setting --linear-backend costs these layers: qkv_proj, o_proj, gate, lm_head.",
         ),
         (kernels(linear_backend_per_quant={"fp8_block_w8a8": "triton"}), "moe bf16_linear", "w8a8 is triton)"),
         (kernels(linear_backend_per_quant={"nvfp4_w4a16": "marlin"}), "moe linear bf16_linear", ALL),
@@ -264,7 +259,7 @@ def kernels(**named):
         ({"variables": {"VLLM_USE_DEEP_GEMM": "0"}}, "moe linear bf16_linear", ALL),
         ({"variables": {"VLLM_USE_DEEP_GEMM": "0", "VLLM_USE_DEEP_GEMM_E8M0": "1"}}, "moe linear bf16_linear", ALL),
         ({"variables": {"VLLM_USE_DEEP_GEMM_E8M0": "1"}}, "bf16_linear", "moe, linear (VLLM_USE_DEEP_GEMM_E8M0 is 1)"),
-        ({"lora_config": configs.LoRAConfig()}, "", "(LoRA is on)"),
+        ({"lora_config": configs.LoRAConfig()}, "linear bf16_linear", "moe (LoRA is on)"),
         ({"card": "9.0"}, "", "as this GPU needs SM12X_GEMM_TAKEOVER=1"),
     ],
 )
@@ -351,7 +346,7 @@ def test_of_a_model_that_has_not_been_read_only_the_bf16_layers_are_taken(load, 
 
 
 def test_parts_of_a_fused_fp8_weight_that_share_a_block_are_left(load):
-    line = load(QWEN3 | {"head_dim": 64, "num_key_value_heads": 1}).line
+    line = load(QWEN3 | {"head_dim": 48, "num_key_value_heads": 1}).line
     assert "runs moe, linear" in line and "two parts of a fused weight share a block of scales" in line
 
 
