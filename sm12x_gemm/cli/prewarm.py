@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 import time
 import warnings
 from collections.abc import Iterator
@@ -15,6 +16,8 @@ from ..core import build, calibration, clusters, planner, probe, runtime, tuned_
 from ..core.plan import Target
 from ..jit.source import Source
 from ..prewarm import inputs
+from . import _serving
+from ._inputs import INFERRED, inputs_of
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,8 +84,10 @@ def _list(rows: list[Row], as_json: bool) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    start, wanted, root = time.perf_counter(), inputs.Inputs(args), build.required_cache_dir()
+    start, wanted, root = time.perf_counter(), inputs_of(args), build.required_cache_dir()
     rows = [row for card in _cards(args) for row in _rows(wanted, *card)]
+    if args.model and rows and not _serving.has_vllm():
+        print(f"vLLM is not installed here, {INFERRED}.", file=sys.stderr)
     if any(getattr(environment(), name) for name in ("kernel", "tile", "stages", "split")):
         warnings.warn("plans forced by SM12X_GEMM_KERNEL, _TILE, _STAGES or _SPLIT are not prewarmed", stacklevel=1)
     if args.dry_run:

@@ -10,6 +10,7 @@ from ..core import build, runtime, tuned_plans
 from ..core.problem import Problem
 from ..prewarm import inputs
 from ..tuning import tuner
+from ._inputs import inputs_of
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,7 +41,7 @@ def _report(span: tuner.Span, result: tuner.Result) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    start, wanted, device = time.perf_counter(), inputs.Inputs(args), runtime.current_device()
+    start, wanted, device = time.perf_counter(), inputs_of(args), runtime.current_device()
     gpu_runtime = runtime.runtime_for(device)
     file = args.output or tuned_plans.FILE.path() or build.required_cache_dir()
     tuned_plans.FILE.update(file)  # fails now, not after the work, if it cannot be read or written

@@ -31,11 +31,13 @@ class Trial:
         seam: What the trial exercises. A failure names it.
         run: Builds the layer, takes it and runs it. It gives pairs of a result and what that should be.
         variant: Layers whose seam and variant are equal share one run.
+        load: Loads the kernels that `run` would launch. A dry run calls it instead, so that prewarm builds those.
     """
 
     seam: Seam
     run: Callable[[], Iterable[tuple[Tensor, Tensor]]]
     variant: Hashable = None
+    load: Callable[[], object] = lambda: None
 
 
 @dataclass(frozen=True, slots=True)
@@ -161,5 +163,7 @@ class Adoption:
         trial = part.trial(model, layer)
         if (kind := (trial.seam.target, trial.variant)) not in self._tried:
             self._tried[kind] = None if self.is_dry else _why_trial_fails(trial)
+            if self.is_dry:
+                trial.load()
         if failure := self._tried[kind]:
             raise ChangedSeamError(f"a tiny layer of {trial.seam} {failure}")

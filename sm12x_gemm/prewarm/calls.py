@@ -12,6 +12,7 @@ from ..base.gpus import Gpu
 from ..core import survey
 from ..core.problem import Problem
 from ..ops.linear.calls import linear
+from ..ops.matmul.activation import rows_of_a_column
 from ..ops.moe.calls import moe
 from ..weights.schemes import Scheme
 
@@ -54,7 +55,10 @@ def moe_problems(
     dtype: torch.dtype,
     quantize_input: Literal[False, "prefill"],
 ) -> list[Problem]:
-    w13, w2 = scheme.on_meta((experts, 2 * width, hidden)), scheme.on_meta((experts, hidden, width))
+    w13, w2 = (
+        scheme.on_meta((experts, rows_of_a_column(activation) * width, hidden)),
+        scheme.on_meta((experts, hidden, width)),
+    )
     routing = _meta(torch.int32, 1, top_k), _meta(torch.float32, 1, top_k)
     return _problems(
         lambda: moe(_meta(dtype, 1, hidden), w13, w2, *routing, activation=activation, quantize_input=quantize_input),

@@ -14,7 +14,7 @@ from ..base.integers import align, ceil_div
 from ..ops.gemm.problem import GemmProblem
 from ..ops.moe.problem import Activation
 from ..weights.crossing import quantize_input_for
-from ..weights.schemes import Scheme
+from ..weights.schemes import SCHEMES, Scheme
 from .calls import in_every_scale_type, linear_problems, moe_problems
 from .config import NotUnderstoodError
 from .layers import Layer, Model
@@ -28,6 +28,8 @@ MODULES = {
     "kv_a_proj": ("self_attn.kv_a_proj_with_mqa",),
     "fused_wqa_wkv": ("self_attn.wq_a", "self_attn.wkv"),
     "in_proj_qkvz": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    "in_proj_ba": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+    "router": ("mlp.gate",),
     "out_proj": ("linear_attn.out_proj",),
     "experts": ("mlp.experts.0.down_proj",),
 }
@@ -74,6 +76,9 @@ class Checkpoint:
         has_draft = self.size("mtp_num_hidden_layers", 0) and not is_linear
         return [f"layers.{at}.{module}" for at in numbers] + [f"mtp.layers.0.{module}"] * bool(has_draft)
 
+    def _in_own_type(self, form: Scheme) -> Scheme:
+        return SCHEMES["fp16"] if form == BF16 and self.dtype == torch.float16 else form.for_tokens(self.dtype)
+
     def _forms(self, name: str) -> Iterator[Scheme]:
         quantisation, modules = self.model.quantisation, _modules(name)
         if name == "experts" and self.model.has_mlp_beside_experts:
@@ -86,7 +91,7 @@ class Checkpoint:
             if form is None:
                 continue
             self._met.add(form)
-            typed = in_every_scale_type(form)
+            typed = in_every_scale_type(self._in_own_type(form))
             # DeepSeek V4 stores its powers of two as bytes, and V3.2 as float32.
             has_bytes = quantisation.is_ue8m0 and "o_lora_rank" in self.config
             yield from typed if self.every_form else typed[: 1 + has_bytes]
@@ -134,16 +139,24 @@ class Checkpoint:
     def _unquantised(self) -> Iterator[Layer]:
         for name, n, out_dtype in self._small_weights():
             bias = name == "router" and self.config.word("model_type") == "gpt_oss"
-            for problem in linear_problems(
-                self.gpu, n, self.model.hidden, BF16, self.dtype, out_dtype=out_dtype, bias=bias
-            ):
-                yield Layer(name, problem)
+            # Only the methods for integers quantise these too.
+            integers = [form for form in self._forms(name) if form.format.is_integer and out_dtype != torch.float32]
+            result = torch.float32 if out_dtype == torch.float32 else self.dtype
+            for form in (self._in_own_type(BF16), *integers):
+                for problem in linear_problems(
+                    self.gpu, n, self.model.hidden, form, self.dtype, out_dtype=result, bias=bias
+                ):
+                    yield Layer(name, problem)
 
     @property
     def _activation(self) -> Activation:
         if self.config.word("model_type") == "gpt_oss":
             return "swigluoai"
         named = self.config.word("hidden_act") or self.config.word("hidden_activation")
+        if "swiglu_alpha" in self.config:
+            return "swigluoai_uninterleave"
+        if named in ("gelu", "relu2"):
+            return "gelu" if named == "gelu" else "relu2"
         return "gelu_tanh" if named.startswith("gelu") else "silu"
 
     def _experts(self) -> Iterator[Layer]:

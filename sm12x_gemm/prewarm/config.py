@@ -16,8 +16,8 @@ QUANTISATION_FILE = "hf_quant_config.json"  # ModelOpt's, which may be all that 
 class NotUnderstoodError(ValueError):
     def __init__(self, config: "Config", reason: str) -> None:
         super().__init__(
-            f"{config.origin} describes a model that prewarm does not understand: {reason}. Serve it once with "
-            "SM12X_GEMM_RECORD=FILE, then pass --manifest FILE."
+            f"{config.origin} describes a model that prewarm does not understand: {reason}. Run it where vLLM 0.35 "
+            "or newer can build the model. Or serve it once with SM12X_GEMM_RECORD=FILE, then pass --manifest FILE."
         )
 
 

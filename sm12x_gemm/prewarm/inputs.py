@@ -4,7 +4,8 @@ import argparse
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from ..base.environment import environment, parse_pair
@@ -19,6 +20,7 @@ from .calls import in_every_scale_type, linear_problems
 from .checkpoint import Checkpoint
 from .layers import Layer, Model, Parallel
 from .layouts import Serving, Work, as_sent
+from .trials import NAME as TRIALS
 from .trials import trial_work
 
 MAX_COUNT = 1 << 16
@@ -52,6 +54,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flags = (f"--{short}", f"-{short}", f"--{kind}-parallel-size", f"--{short}-size")
         add(*flags, type=count, default=1, metavar="N", help=meaning)
     add("--ep", "-ep", "--enable-expert-parallel", action="store_true", help="each rank holds whole experts")
+    add("serve_flags", nargs="*", metavar="-- FLAG", help="other flags of `vllm serve`, if vLLM is installed")
     add("--all-layouts", action="store_true", help="also the scale layouts that other clients and settings send")
     add("--gemm", type=_shape, action="append", default=[], metavar="NxK", help="an FP8 weight's shape; repeatable")
     add(
@@ -88,9 +91,15 @@ def _through_own_calls(model: Model, every_layout: bool, gpu: Gpu) -> list[Layer
 
 
 class Inputs:
-    """The files are read once, whatever the number of GPUs."""
+    """The files are read once, whatever the number of GPUs.
 
-    def __init__(self, args: argparse.Namespace) -> None:
+    `ask_engine` gives the problems that vLLM's plugin has for the model on a card, or None if it cannot tell. Where it
+    can, a model that is not understood here is no error.
+    """
+
+    def __init__(
+        self, args: argparse.Namespace, ask_engine: Callable[[Gpu], list[Problem] | None] = lambda gpu: None
+    ) -> None:
         if not (args.model or args.gemm or args.manifest):
             raise ValueError("give --model PATH, --gemm NxK or --manifest FILE")
         parallel = Parallel(args.tp, args.dp, args.ep)
@@ -103,29 +112,43 @@ class Inputs:
                 f"--gemm and --manifest name {total} problems, but the most supported is {manifest.MAX_PROBLEMS}. "
                 "Give them to several runs."
             )
-        self.name, self.model = args.model, Model(config.load(args.model), parallel) if args.model else None
-        self.layers = self.model.layers() if self.model else []
+        self.name, self.config = args.model, config.load(args.model) if args.model else None
+        self.parallel, self.ask_engine = parallel, ask_engine
 
-    def _own_layers(self, model: Model, gpu: Gpu) -> list[Layer]:
-        """Those that the plugins take whole. Which kernels they need depends on the card."""
-        found = _through_own_calls(model, self.every_layout, gpu) + attention_layers(model.config, model.parallel)
-        found += absorbed_layers(model.config, model.parallel, gpu)
-        if found and not self.layers:
+    def _inferred(self, model: Model, card: Gpu, gpu: Gpu) -> Iterator[Work]:
+        """What the configuration's fields tell: DeepGEMM's calls, and then the layers that the plugins take whole."""
+        layers = model.layers()
+        own = _through_own_calls(model, self.every_layout, gpu) + attention_layers(model.config, model.parallel)
+        own += absorbed_layers(model.config, model.parallel, gpu)
+        if own and not layers:
             model.warn_if_unchecked()
-        if not (found or self.layers):
+        for layer in layers:
+            yield from as_sent(layer.problem, layer.name, Serving(card, gpu, self.every_layout))
+        yield from (Work(layer.name, layer.problem) for layer in own)
+        yield from trial_work(model, gpu)
+
+    def _of_model(self, fields: config.Config, card: Gpu, gpu: Gpu) -> list[Work]:
+        if (asked := self.ask_engine(gpu)) is None:
+            found = list(self._inferred(Model(fields, self.parallel), card, gpu))
+        else:
+            found = []
+            # The fields still tell of the calls that do not go through a part, and of `nn`'s.
+            with warnings.catch_warnings(), suppress(ValueError):
+                warnings.simplefilter("ignore")
+                found = list(self._inferred(Model(fields, self.parallel), card, gpu))
+            found = [work for work in found if not work.problem.unmet_requirement()]
+            found += [Work("vLLM's layers", problem) for problem in asked]
+        if all(work.name == TRIALS for work in found):
             print(
-                f"{self.name} has nothing for sm12x_gemm: no known layers in FP8, FP4 or bf16, no sparse-attention "
-                "indexer and no hyper-connections.",
+                f"{self.name} has nothing for sm12x_gemm: no known layers in a format that it takes, no "
+                "sparse-attention indexer and no hyper-connections.",
                 file=sys.stderr,
             )
         return found
 
     def _unmerged(self, card: Gpu, gpu: Gpu) -> Iterator[Work]:
-        for layer in self.layers:
-            yield from as_sent(layer.problem, layer.name, Serving(card, gpu, self.every_layout))
-        if self.model:
-            yield from (Work(layer.name, layer.problem) for layer in self._own_layers(self.model, gpu))
-            yield from trial_work(self.model, gpu)
+        if self.config:
+            yield from self._of_model(self.config, card, gpu)
         for n, k in self.shapes:
             yield from as_sent(GemmProblem(1, n, k, aligned=n % 8 == 0), "--gemm", Serving(card, gpu, True))
             yield from _through_linear(n, k, gpu)

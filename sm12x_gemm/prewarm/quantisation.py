@@ -2,7 +2,8 @@
 
 import fnmatch
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from ..base.formats import MXFP4_SCALES, ScaleFormat
 from ..core import stored
@@ -28,7 +29,8 @@ _BY_NAME = {
 }
 _WEIGHT_ONLY = ("mxfp4", "w4a16_mxfp4", "w4a16_nvfp4")
 # The names of formats that the library does not take. Their layers stay with the engine, and need no kernel.
-_OTHERS = re.compile(r".*(gptq|awq|int[48]|auto.round|bitsandbytes|gguf|hqq|torchao|quark|w4a8).*")
+_OTHERS = re.compile(r".*(int[48]|bitsandbytes|gguf|hqq|torchao|quark|w4a8).*")
+_INTEGER_METHODS = re.compile(r"(auto.?)?(gptq|awq|round)(.marlin)?|inc")
 _EXCLUSIONS = ("ignore", "ignored_layers", "exclude_modules", "modules_to_not_convert")
 _NO_FORMAT = {"producer", "quantization", "kv_cache_quant_algo", "kv_cache_scheme", *_EXCLUSIONS}
 # What may stand before "layers" in a module's name.
@@ -50,12 +52,42 @@ def _named(config: Config, name: str) -> Scheme | None:
     return _BY_NAME.get(name)
 
 
+def _integers(bits: object, group: object, has_zeros: bool) -> Scheme | None:
+    """A `group` of -1 or None is the whole row."""
+    size = (
+        {128: "", 64: "-64", 32: "-32", -1: "-rows", None: "-rows"}.get(group)
+        if isinstance(group, int | None)
+        else None
+    )
+    return None if size is None else SCHEMES.get(f"int{bits}{size}{'-zeros' * has_zeros}")
+
+
+def _of_method(fields: dict[str, Any], name: str) -> Scheme | None:
+    """From the fields of GPTQ, AWQ or AutoRound. vLLM takes GPTQ's order only if it is symmetric."""
+    if (bits := fields.get("bits", fields.get("w_bit"))) == 16:
+        return BF16
+    is_awq = "awq" in f"{name} {fields.get('packing_format')}"
+    return _integers(bits, fields.get("group_size", fields.get("q_group_size")), is_awq)
+
+
+def _integer_targets(section: Config, name: str) -> Iterator[tuple[Scheme | None, str]]:
+    """Each format with a module that has it. AutoRound names the modules that differ, and GPTQ has patterns."""
+    own, patterns = section.section("extra_config"), section.section("dynamic")
+    for module in own.fields:
+        yield _of_method(section.fields | own.section(module).fields, name), f"re:{module}" if "*" in module else module
+    for pattern in patterns.fields:
+        form = BF16 if pattern.startswith("-:") else _of_method(section.fields | patterns.section(pattern).fields, name)
+        yield form, "re:" + re.sub("^[-+]:", "", pattern)
+    yield _of_method(section.fields, name), "Linear"
+
+
 def _of_group(weights: Config) -> Scheme | None:
     """From the description that compressed-tensors gives a group's weights."""
     if weights.word("strategy") == "block":
         return _in_blocks(weights, weights.items("block_structure"))
-    if weights.word("type") != "float":
-        return None
+    if weights.word("type", "int") == "int":
+        has_zeros = not weights.fields.get("symmetric", True)
+        return _integers(weights.size("num_bits", 8), weights.fields.get("group_size"), has_zeros)
     plain = FP8_ROWS if weights.word("strategy") == "channel" else FP8_TENSOR
     kind = weights.size("num_bits", 0), weights.fields.get("group_size")
     known = (((4, 16), NVFP4), ((4, 32), MXFP4), ((8, 32), MXFP8), ((8, None), plain), ((8, -1), plain))
@@ -129,6 +161,9 @@ class Quantisation:
         elif groups.fields and name not in _BY_NAME:
             for group in map(groups.section, groups.fields):
                 targets.setdefault(_of_group(group.section("weights")), []).extend(group.items("targets") or ["Linear"])
+        elif _INTEGER_METHODS.fullmatch(name):
+            for form, module in _integer_targets(section, name):
+                targets.setdefault(form, []).append(module)
         elif name or (not experts_name and section.fields.keys() - _NO_FORMAT):
             targets[_named(config, name)] = ["Linear"]
         self._excluded = _Modules(config, (entry for each in exclusions for entry in section.items(each)))
@@ -140,6 +175,7 @@ class Quantisation:
         self._targets = dict(sorted(found, key=lambda target: target[1].has_all))
         # These methods leave the output layer alone without saying so.
         self._spares_head = not (listed.fields or groups.fields or "quant_algo" in section) or bool(self.block)
+        self._spares_head &= not section.fields.get("lm_head")
 
     @property
     def block(self) -> int | None:
@@ -150,7 +186,7 @@ class Quantisation:
     @property
     def formats(self) -> set[Scheme]:
         """The quantised formats that it has and the library takes."""
-        return {form for form in (*self._targets, self.experts) if form}
+        return {form for form in (*self._targets, self.experts) if form and form != BF16}
 
     @property
     def is_known(self) -> bool:
@@ -159,7 +195,7 @@ class Quantisation:
 
     def quantises_tokens(self, form: Scheme) -> bool:
         """Whether any module of this format is declared to take quantised tokens."""
-        return form != BF16 and form not in self._weight_only
+        return form != BF16 and not form.format.is_integer and form not in self._weight_only
 
     def of(self, module: str) -> Scheme | None:
         """The format of a module such as "layers.3.mlp.down_proj", or None for one that the library does not take."""

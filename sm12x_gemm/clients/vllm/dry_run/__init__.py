@@ -25,6 +25,7 @@ class Question:
     model: str  # a folder or a Hugging Face id
     flags: Sequence[str]  # those of `vllm serve`
     gpu: Gpu
+    for_prewarming: bool = False  # every part is then offered, whatever the cache holds and whatever the card
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,9 +72,11 @@ class Answer:
         return sum(kind.weight_bytes for kind in self.kinds if kind.reason is None)
 
 
-def _child_variables(gpu: Gpu) -> dict[str, str]:
+def child_variables(question: Question) -> dict[str, str]:
     """The child sees no GPU, so it takes no memory from a server that is running, and records no problems."""
-    own = {"CUDA_VISIBLE_DEVICES": "", "SM12X_GEMM_EMULATE": gpu.name, "SM12X_GEMM_RECORD": ""}
+    own = {"CUDA_VISIBLE_DEVICES": "", "SM12X_GEMM_EMULATE": question.gpu.name, "SM12X_GEMM_RECORD": ""}
+    if question.for_prewarming:
+        own |= {"SM12X_GEMM_NO_COMPILE": "", "SM12X_GEMM_DISABLE": "", "SM12X_GEMM_TAKEOVER": "1"}
     return os.environ | own | {"VLLM_HOST_IP": "127.0.0.1", "VLLM_NO_USAGE_STATS": "1"}
 
 
@@ -86,7 +89,7 @@ def ask(question: Question, verbose: bool = False) -> Answer:
             try:
                 status = subprocess.run(
                     [sys.executable, "-c", _START, str(exchange), *sys.path],
-                    env=_child_variables(question.gpu),
+                    env=child_variables(question),
                     stdin=subprocess.DEVNULL,
                     stdout=sys.stderr if verbose else kept,
                     stderr=subprocess.STDOUT,
