@@ -29,11 +29,16 @@ struct Splits {
             whole.anchor = fmaxf(whole.anchor, shuffle_xor(whole.anchor, step));
             whole.top = fmaxf(whole.top, shuffle_xor(whole.top, step));
         }
+        // A split with no weight may have left its sums unwritten. The first is masked rather than skipped, since
+        // NVRTC 13 may read zeros too soon where an instruction that can be skipped replaces them.
+        const float first_weight = exp2_approx(parts[0].anchor - whole.anchor);
+        const u32 mask = -u32(parts[0].sum != 0);
+        whole.sum = parts[0].sum * first_weight;
 #pragma unroll
-        for (float& sum : sums) sum = 0;
+        for (int e = 0; e < 4; ++e) sums[e] = as_float(part_sums[0].w[e] & mask) * first_weight;
 #pragma unroll
-        for (int i = 0; i < EACH; ++i) {
-            if (parts[i].sum == 0) continue;  // its sums may be unwritten
+        for (int i = 1; i < EACH; ++i) {
+            if (parts[i].sum == 0) continue;
             const float weight = exp2_approx(parts[i].anchor - whole.anchor);
             whole.sum += parts[i].sum * weight;
 #pragma unroll
