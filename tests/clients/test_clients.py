@@ -19,7 +19,7 @@ OLDER = {"vllm-0.35.0": "not (trial or prewarm or later_release or glm or E8M0)"
 RUNS = [
     ("vllm-0.36.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"]),
     # Whole models need a process of their own, since the tests above replace some models' packages.
-    ("vllm-0.36.0", ["in_vllm_models.py", "in_vllm_sparse.py"]),
+    ("vllm-0.36.0", ["in_vllm_models.py", "in_vllm_sparse.py", "in_vllm_linears.py"]),
     ("vllm-0.36.0", [ALTERED]),
     ("vllm-0.35.0", ["in_vllm_models.py", "in_vllm_sparse.py"]),
     ("vllm-0.24.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py"]),
