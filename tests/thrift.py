@@ -12,12 +12,3 @@ gc.set_threshold(200_000, 20, 100)
 # Otherwise glibc gives each large tensor fresh pages, and hands them back when it is freed.
 for _option, _bytes in ((M_TRIM_THRESHOLD, 512 << 20), (M_TOP_PAD, 16 << 20), (M_MMAP_THRESHOLD, 32 << 20)):
     ctypes.CDLL(None).mallopt(_option, _bytes)
-
-
-def pytest_collection_finish():
-    gc.freeze()
-
-
-def pytest_unconfigure():
-    """The interpreter collects several times as it exits."""
-    gc.freeze()
