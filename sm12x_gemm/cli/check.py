@@ -77,17 +77,17 @@ def _size(count: int) -> str:
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.1f} MB"
 
 
-def _verdict(part: str | None, reason: str | None) -> str:
-    return f"left: {reason}" if reason else f"taken, by {part}"
+def _verdict(kind: Kind) -> str:
+    if kind.reason:
+        return f"left: {kind.reason}"
+    return f"taken by {kind.part}" + (f", up to {kind.most_rows} tokens a step" if kind.most_rows else "")
 
 
 def _table(kinds: list[Kind], total: int) -> Iterator[str]:
     rows = [("Layer", "Format", "Count", "Read", "Share", "")]
     for kind in kinds:
         share = f"{kind.weight_bytes / total:.1%}"
-        rows.append(
-            (kind.name, kind.format, str(kind.count), _size(kind.weight_bytes), share, _verdict(kind.part, kind.reason))
-        )
+        rows.append((kind.name, kind.format, str(kind.count), _size(kind.weight_bytes), share, _verdict(kind)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{side}{width}}" for cell, side, width in zip(row, "<<>>><", widths, strict=True))

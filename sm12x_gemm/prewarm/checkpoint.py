@@ -15,6 +15,7 @@ from ..ops.gemm.problem import GemmProblem
 from ..ops.moe.problem import Activation
 from ..weights.crossing import quantize_input_for
 from ..weights.schemes import SCHEMES, Scheme
+from . import trials
 from .calls import in_every_scale_type, linear_problems, moe_problems
 from .config import NotUnderstoodError
 from .layers import Layer, Model
@@ -119,6 +120,13 @@ class Checkpoint:
                 for bias, wish in product(biases, dict.fromkeys((None, *self._wishes(form)))):
                     for problem in linear_problems(self.gpu, n, k, form, self.dtype, bias=bias, quantize_input=wish):
                         yield Layer(name, problem)
+                yield from self._linear_trial(form)
+
+    def _linear_trial(self, form: Scheme) -> Iterator[Layer]:
+        sizes = trials.PARTS * trials.WIDTH, trials.HIDDEN
+        for wish in self._wishes(form):
+            problems = linear_problems(self.gpu, *sizes, form, self.dtype, quantize_input=wish)
+            yield from (Layer(trials.NAME, problem) for problem in problems)
 
     def _small_weights(self) -> Iterator[tuple[str, int, torch.dtype]]:
         """Those that stay bf16 in every checkpoint, with their rows and the type of their results."""
@@ -147,6 +155,7 @@ class Checkpoint:
                     self.gpu, n, self.model.hidden, form, self.dtype, out_dtype=result, bias=bias
                 ):
                     yield Layer(name, problem)
+                yield from self._linear_trial(form)
 
     @property
     def _activation(self) -> Activation:
@@ -164,6 +173,8 @@ class Checkpoint:
         if not (self.model.expert_count and top_k):
             return
         width, counts = self.model.expert_shards()
+        shapes = [("experts", (count, top_k, self.model.hidden, width)) for count in counts]
+        shapes.append((trials.NAME, (trials.EXPERTS, trials.TOP_K, trials.HIDDEN, trials.WIDTH)))
         for form in self._forms("experts"):
             stored_forms = [form]
             if form.scales and form.scales.rows > 1:
@@ -171,7 +182,6 @@ class Checkpoint:
                 side = max(32, gcd(width, form.scales.rows))
                 refined = replace(form, scales=ScaleFormat(form.scales.type, side, side))
                 stored_forms = [MXFP4] if self.model.expert_type == "e2m1" else list(dict.fromkeys((refined, form)))
-            for count, each, wish in product(counts, stored_forms, self._wishes(form)):
-                sizes = count, top_k, self.model.hidden, width
+            for (name, sizes), each, wish in product(shapes, stored_forms, self._wishes(form)):
                 for problem in moe_problems(self.gpu, *sizes, each, self._activation, self.dtype, wish):
-                    yield Layer("experts", problem)
+                    yield Layer(name, problem)

@@ -14,14 +14,12 @@ from ..core import manifest
 from ..core.problem import Problem
 from ..ops.gemm.problem import GemmProblem
 from ..weights.schemes import SCHEMES
-from . import config
+from . import config, trials
 from .attention import absorbed_layers, attention_layers
 from .calls import in_every_scale_type, linear_problems
 from .checkpoint import Checkpoint
 from .layers import Layer, Model, Parallel
 from .layouts import Serving, Work, as_sent
-from .trials import NAME as TRIALS
-from .trials import trial_work
 
 MAX_COUNT = 1 << 16
 
@@ -124,8 +122,7 @@ class Inputs:
             model.warn_if_unchecked()
         for layer in layers:
             yield from as_sent(layer.problem, layer.name, Serving(card, gpu, self.every_layout))
-        yield from (Work(layer.name, layer.problem) for layer in own)
-        yield from trial_work(model, gpu)
+        yield from (Work(layer.name, layer.problem, served=layer.name != trials.NAME) for layer in own)
 
     def _of_model(self, fields: config.Config, card: Gpu, gpu: Gpu) -> list[Work]:
         if (asked := self.ask_engine(gpu)) is None:
@@ -138,7 +135,7 @@ class Inputs:
                 found = list(self._inferred(Model(fields, self.parallel), card, gpu))
             found = [work for work in found if not work.problem.unmet_requirement()]
             found += [Work("vLLM's layers", problem) for problem in asked]
-        if all(work.name == TRIALS for work in found):
+        if not found:
             print(
                 f"{self.name} has nothing for sm12x_gemm: no known layers in a format that it takes, no "
                 "sparse-attention indexer and no hyper-connections.",
@@ -164,5 +161,5 @@ class Inputs:
             if environment().batch_invariant:
                 problem = problem.batch_invariant()
             first = merged.get(problem, item)
-            merged[problem] = Work(first.name, problem, first.served or item.served)
+            merged[problem] = Work(first.name if first.served else item.name, problem, first.served or item.served)
         return list(merged.values())

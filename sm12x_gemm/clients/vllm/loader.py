@@ -19,6 +19,7 @@ from ..seams import Seam
 from . import (
     attention,
     bf16_linear,
+    draft_head,
     expert_sizes,
     experts,
     flashmla,
@@ -26,6 +27,7 @@ from . import (
     mhc,
     mla,
     reach,
+    shards,
     token_bytes,
     topk,
     warm_up,
@@ -77,8 +79,10 @@ class Load:
         if not model.is_tested:
             self.remarks.append(f"vLLM {self.version} is untested, so a part runs only after a trial on a tiny layer")
         probes = attention.PROBES if self.adoption.offer(attention.PART, model) else ()
-        with seams.hooked(*probes, *[expert_sizes.FINER_SCALES] * model.is_tested):
+        finer = *[expert_sizes.FINER_SCALES] * model.is_tested, *shards.hooks(model.config.quant_config)
+        with seams.hooked(*probes, *finer):
             model.root = build()
+        self.adoption.attempt(draft_head.expect, model)
         if failure := self.adoption.attempt(self._take_layers, model):
             self.remarks.append(f"Not every layer was offered, as {failure}")
         if isinstance(share := self.adoption.attempt(token_bytes.share_taken, model, self.adoption), str):

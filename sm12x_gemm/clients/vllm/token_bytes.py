@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from ..parts import Adoption, Verdict
 from ..seams import Seam
-from .experts import EXPERTS
+from . import experts, linear
 from .model import LAYERS, Model
 
 EMBEDDING, HEAD = (
@@ -36,7 +36,8 @@ def _heads(model: Model) -> list[Any]:
         return list(heads.values())
     is_tied = getattr(model.model_config.hf_text_config, "tie_word_embeddings", False)
     makes_logits = model.model_config.runner_type == "generate" and model.is_last_stage
-    return list(model.layers_of(EMBEDDING).values())[: is_tied and makes_logits]
+    tables = [each for name, each in model.layers_of(EMBEDDING).items() if name.endswith("embed_tokens")]
+    return tables if is_tied and makes_logits else []
 
 
 def _kernel_is(layer: Any, start: str) -> bool:
@@ -46,15 +47,33 @@ def _kernel_is(layer: Any, start: str) -> bool:
     return any(kind.__name__.startswith(start) for kind in (*kinds, getattr(method, "experts_cls", None) or object))
 
 
+def _is_linear(module: Any) -> bool:
+    return hasattr(module, "output_partition_sizes") and hasattr(module, "quant_method")
+
+
 def _own_bytes(module: Any) -> int:
     """Tables of wide integers outside a quantised layer are looked up by token, and so are hardly read."""
-    is_quantised = hasattr(module, "quant_method")
-    own = (each for name, each in module.named_parameters(recurse=False) if not name.endswith("g_idx"))
-    return sum(each.nbytes for each in own if is_quantised or each.is_floating_point() or each.element_size() == 1)
+    if _is_linear(module):
+        return linear.stored_bytes(module)
+    own = module.parameters(recurse=False)
+    return sum(each.nbytes for each in own if each.is_floating_point() or each.element_size() == 1)
+
+
+def _expert_bytes(layer: Any) -> int:
+    """With expert parallelism a rank holds fewer experts, each of which is chosen as often."""
+    weights = {name: each for name, each in layer.named_parameters(recurse=False) if name.startswith(("w13_", "w2_"))}
+    if scheme := experts.scheme_after_loading(layer):
+        held = (weights["w13_weight"].numel() + weights["w2_weight"].numel()) * scheme.bytes_per_value
+    else:
+        # GPTQ's symmetric experts have zero points, and biases whether or not the model has any.
+        idle = ("g_idx", "sort_indices", *["qzeros"] * ("GPTQ" in experts.format_name(layer)))
+        idle += ("bias",) * (not layer.moe_config.has_bias)
+        held = sum(each.nbytes for name, each in weights.items() if not name.endswith(idle))
+    return int(held * layer.top_k / layer.moe_config.num_experts)
 
 
 def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
-    heads, experts = _heads(model), EXPERTS.find()
+    heads, routed = _heads(model), experts.EXPERTS.find()
     sizes = {module: _own_bytes(module) for module in model.modules.values()}
     for indexer in [module for module in sizes if hasattr(module, "wk_weights_proj")]:
         # Two layers hold the parameters, and a third multiplies by a tensor that has both.
@@ -64,13 +83,12 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
         size, verdict = sizes[module], adoption.verdicts.get(module, NO_PART)
         if verdict.reason and _kernel_is(module, "DeepGemm"):
             verdict = DEEP_GEMM_CALLS
-        if isinstance(module, experts):
-            # With expert parallelism a rank holds fewer experts, each of which is chosen as often.
-            yield Read(name, module, "experts", size * module.top_k // module.moe_config.num_experts, verdict)
+        if isinstance(module, routed):
+            yield Read(name, module, "experts", _expert_bytes(module), verdict)
         elif module in heads:
             yield Read(name, module, "head", size, verdict)
         elif size and not any("Embedding" in kind.__name__ for kind in type(module).__mro__):
-            yield Read(name, module, "linear" if hasattr(module, "output_partition_sizes") else "other", size, verdict)
+            yield Read(name, module, "linear" if _is_linear(module) else "other", size, verdict)
 
 
 def reads(model: Model, adoption: Adoption) -> list[Read]:

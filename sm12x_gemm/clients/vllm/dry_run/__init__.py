@@ -38,6 +38,7 @@ class Kind:
     weight_bytes: int  # that a decode token reads of them all
     part: str | None  # the one that they were offered to
     reason: str | None  # why they are left to vLLM
+    most_rows: int | None  # of a call that is taken, if larger ones go to vLLM's kernel
 
 
 @dataclass(frozen=True, slots=True)

@@ -20,7 +20,8 @@ from ...seams import Seam
 from .. import flags, loader, plugin, reach, token_bytes
 from ..model import Model, variable
 from ..token_bytes import Read
-from . import Answer, Kind, Question, card, ranks
+from . import Answer, Question, card, ranks
+from .kinds import kinds
 from .savings import savings
 
 # A model that vLLM will compile sets the compiler up as it is built, which takes seconds.
@@ -123,22 +124,6 @@ def _reads(config: Any, load: loader.Load) -> list[Read]:
     return [read if read.verdict.part and not absence else replace(read, verdict=left) for read in found]
 
 
-def _format_of(read: Read) -> str:
-    return type(getattr(read.module, "quant_method", None)).__name__
-
-
-def _kinds(reads: list[Read]) -> list[Kind]:
-    """The largest first. Norms and the like, which no part is offered, are one kind."""
-    groups: dict[tuple[Any, ...], list[int]] = {}
-    for read in reads:
-        is_minor = read.role == "other" and read.verdict is token_bytes.NO_PART
-        name = re.sub(r"^(.*\.)?\d+(\.|$)|^.*\.(?=lm_head$)", "", read.name) or read.verdict.part
-        kind = ("other parameters", "") if is_minor else (name, _format_of(read))
-        groups.setdefault((*kind, read.verdict), []).append(read.size)
-    kinds = (Kind(name, form, len(sizes), sum(sizes), *verdict) for (name, form, verdict), sizes in groups.items())
-    return sorted(kinds, key=lambda kind: -kind.weight_bytes)
-
-
 def _in_the_way(reasons: Iterable[str | None]) -> Iterator[str]:
     for reason in dict.fromkeys(filter(None, reasons)):
         if reason in FLAGS_BEHIND:
@@ -159,7 +144,7 @@ def answer(question: Question, dry: card.DryRuntime) -> Answer:
         config.model_config.architecture,
         load.version,
         config.parallel_config.world_size_across_dp,
-        _kinds(reads),
+        kinds(reads),
         [(part, reason) for part, reason in outcomes if part not in with_weights],
         list(_in_the_way([load.excuse, *(reason for _, reason in outcomes)])),
         report.remarks + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
