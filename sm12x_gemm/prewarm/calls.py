@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ..base.formats import Quantising
 from ..base.gpus import Gpu
+from ..base.integers import ceil_div
 from ..core import survey
 from ..core.problem import Problem
 from ..ops.linear.calls import linear
@@ -39,8 +40,11 @@ def linear_problems(
     out_dtype: torch.dtype | None = None,
     bias: bool = False,
     quantize_input: Quantising = None,
+    swizzled: bool = False,
 ) -> list[Problem]:
     x, weight, added = _meta(dtype, 1, k), scheme.on_meta((n, k)), _meta(dtype, n) if bias else None
+    if swizzled:
+        weight = replace(weight, scales=_meta(torch.float8_e4m3fn, ceil_div(n, 128), ceil_div(k, 64), 32, 4, 4))
     return _problems(lambda: linear(x, weight, bias=added, quantize_input=quantize_input, out_dtype=out_dtype), gpu)
 
 

@@ -19,7 +19,7 @@ from . import trials
 from .calls import in_every_scale_type, linear_problems, moe_problems
 from .config import NotUnderstoodError
 from .layers import Layer, Model
-from .quantisation import BF16, FP8_ROWS, FP8_TENSOR, MXFP4
+from .quantisation import BF16, FP8_ROWS, FP8_TENSOR, MXFP4, MXFP8, NVFP4
 
 MAX_LAYERS = 1024  # whose formats are looked up
 # The checkpoint's modules behind each layer of `Model`. Any other layer is self_attn.NAME or mlp.NAME.
@@ -84,6 +84,8 @@ class Checkpoint:
         quantisation, modules = self.model.quantisation, _modules(name)
         if name == "experts" and self.model.has_mlp_beside_experts:
             modules = ("experts.0.down_proj",)
+        if name.startswith("in_proj_") and self.config.word("model_type") == "qwen3_next":
+            modules = (f"linear_attn.{name}",)  # its checkpoints have these fused already
         named = [quantisation.of(place) for module in modules for place in self._places(module)]
         if name == "experts" and quantisation.experts:
             # A draft layer keeps the format that the checkpoint had before.
@@ -96,6 +98,8 @@ class Checkpoint:
             # DeepSeek V4 stores its powers of two as bytes, and V3.2 as float32.
             has_bytes = quantisation.is_ue8m0 and "o_lora_rank" in self.config
             yield from typed if self.every_form else typed[: 1 + has_bytes]
+            if form == SCHEMES["fp8-32"] and quantisation.is_ue8m0 and name != "experts":
+                yield MXFP8  # vLLM repeats DeepSeek V4.1's scales for each row
             if form == FP8_TENSOR and len(modules) > 1:
                 yield FP8_ROWS  # each part that was fused keeps its own scale
 
@@ -120,12 +124,16 @@ class Checkpoint:
                 for bias, wish in product(biases, dict.fromkeys((None, *self._wishes(form)))):
                     for problem in linear_problems(self.gpu, n, k, form, self.dtype, bias=bias, quantize_input=wish):
                         yield Layer(name, problem)
+                if form == NVFP4 and self.model.quantisation.quantises_tokens(form):
+                    # vLLM's plugin shares such a layer with vLLM's kernel, and so reads the scales in that one's order.
+                    for bias, (label, *size) in product(biases, ((name, n, k), (trials.NAME, *trials.LINEAR))):
+                        problems = linear_problems(self.gpu, *size, form, self.dtype, bias=bias, swizzled=True)
+                        yield from (Layer(label, problem) for problem in problems)
                 yield from self._linear_trial(form)
 
     def _linear_trial(self, form: Scheme) -> Iterator[Layer]:
-        sizes = trials.PARTS * trials.WIDTH, trials.HIDDEN
         for wish in self._wishes(form):
-            problems = linear_problems(self.gpu, *sizes, form, self.dtype, quantize_input=wish)
+            problems = linear_problems(self.gpu, *trials.LINEAR, form, self.dtype, quantize_input=wish)
             yield from (Layer(trials.NAME, problem) for problem in problems)
 
     def _small_weights(self) -> Iterator[tuple[str, int, torch.dtype]]:
@@ -146,11 +154,11 @@ class Checkpoint:
 
     def _unquantised(self) -> Iterator[Layer]:
         for name, n, out_dtype in self._small_weights():
-            bias = name == "router" and self.config.word("model_type") == "gpt_oss"
+            biases = {False, name == "router" and self.config.word("model_type") == "gpt_oss"}
             # Only the methods for integers quantise these too.
             integers = [form for form in self._forms(name) if form.format.is_integer and out_dtype != torch.float32]
             result = torch.float32 if out_dtype == torch.float32 else self.dtype
-            for form in (self._in_own_type(BF16), *integers):
+            for form, bias in product((self._in_own_type(BF16), *integers), sorted(biases)):
                 for problem in linear_problems(
                     self.gpu, n, self.model.hidden, form, self.dtype, out_dtype=result, bias=bias
                 ):

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 
 
 def _refuse(message: str) -> NoReturn:
-    raise ValueError(f"vllm serve refuses these flags: {message}")
+    raise ValueError(f"`vllm serve` says: {message}")
 
 
 def _parse(add_flags: Callable[[Any], Any], arguments: list[str], **options: Any) -> Any:

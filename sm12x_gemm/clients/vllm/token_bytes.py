@@ -7,7 +7,7 @@ from typing import Any, Literal
 from ..parts import Adoption, Verdict
 from ..seams import Seam
 from . import experts, linear
-from .model import LAYERS, Model
+from .model import LAYERS, Model, capability
 
 EMBEDDING, HEAD = (
     Seam(f"{LAYERS}.vocab_parallel_embedding:{name}") for name in ("VocabParallelEmbedding", "ParallelLMHead")
@@ -40,11 +40,13 @@ def _heads(model: Model) -> list[Any]:
     return tables if is_tied and makes_logits else []
 
 
-def _kernel_is(layer: Any, start: str) -> bool:
-    """Whether the class of the kernel that vLLM has chosen for a layer has a name with this start."""
+def _calls_deep_gemm(layer: Any) -> bool:
+    """Whether the kernel that vLLM has chosen for a layer calls `deep_gemm`, which is this library."""
     method = getattr(layer, "quant_method", None)
     kinds = [type(getattr(method, name, None)) for name in ("fp8_linear", "kernel")]
-    return any(kind.__name__.startswith(start) for kind in (*kinds, getattr(method, "experts_cls", None) or object))
+    return any(
+        kind.__name__.startswith("DeepGemm") for kind in (*kinds, getattr(method, "experts_cls", None) or object)
+    )
 
 
 def _is_linear(module: Any) -> bool:
@@ -81,7 +83,7 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
         sizes[indexer.wk_weights_proj] = indexer.wk_weights_proj.weight.nbytes
     for name, module in model.modules.items():
         size, verdict = sizes[module], adoption.verdicts.get(module, NO_PART)
-        if verdict.reason and _kernel_is(module, "DeepGemm"):
+        if verdict.reason and _calls_deep_gemm(module):
             verdict = DEEP_GEMM_CALLS
         if isinstance(module, routed):
             yield Read(name, module, "experts", _expert_bytes(module), verdict)
@@ -101,7 +103,9 @@ def reads(model: Model, adoption: Adoption) -> list[Read]:
 
     def as_decoded(read: Read) -> Read:
         layer = read.module
-        if layer not in absorbed and not (getattr(layer, "is_bmm", False) and _kernel_is(layer, "Emulation")):
+        # DeepSeek V4.1's grouped weight stays in MXFP8 only on SM100.
+        is_widened = getattr(layer, "is_bmm", False) and linear.format_name(layer) == "MXFP8" and capability()[0] != 10
+        if layer not in absorbed and not is_widened:
             return read
         verdict, size = absorbed.get(layer), 2 * layer.input_size * layer.output_size_per_partition
         return Read(read.name, layer, "absorbed", size, verdict if verdict and verdict.part == "mla" else ABSORBED)

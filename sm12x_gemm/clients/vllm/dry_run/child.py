@@ -78,7 +78,7 @@ def _inspect_here(theirs: object, inspect: Callable[[], object]) -> object:
 
 
 def _configuration(question: Question) -> Any:
-    with _step("vLLM refuses the flags"):
+    with _step("vLLM cannot read the flags"):
         arguments = flags.engine_args(question.model, question.flags)
     # These need files other than the configuration, and change no layer of the language model.
     arguments.skip_tokenizer_init = arguments.language_model_only = True
@@ -111,17 +111,37 @@ def _why_no_plugin() -> str | None:
     )
 
 
-def _reads(config: Any, load: loader.Load) -> list[Read]:
-    """Builds the model, and offers it to the parts if the plugin is in use."""
-    build, options = loader.BUILD.find(), {"vllm_config": config, "model_config": config.model_config}
+def _offered(config: Any, model_config: Any) -> tuple[loader.Load, list[Read]]:
+    """Builds a model, and offers it to the parts if the plugin is in use."""
+    build, options = loader.BUILD.find(), {"vllm_config": config, "model_config": model_config}
+    model_loader = importlib.import_module("vllm.model_executor.model_loader").get_model_loader(config.load_config)
+    load = loader.Load(model_loader, plugin.requantises(), is_dry=True)
     load.excuse = absence = _why_no_plugin()
-    with _step("vLLM cannot build this model"), _as_a_worker(config):
+    try:
         root = build(**options) if absence else load.build(build, **options)
-        found = token_bytes.reads(Model(config, config.model_config, load.loader, False, True, root), load.adoption)
-    if not load.excuse:
-        return found
-    left = Verdict(None, load.excuse)
-    return [read if read.verdict.part and not absence else replace(read, verdict=left) for read in found]
+    except Exception as error:
+        # vLLM may have failed for want of a part.
+        left = [absence or load.excuse, *load.adoption.report.outcomes["attention"]]
+        cause = "".join(f" (sm12x_gemm stays out of its attention: {reason})" for reason in left if reason)
+        raise ValueError(_described(error) + cause * hasattr(model_config.hf_text_config, "index_topk")) from error
+    with _step("the model's weights cannot be counted"):
+        reads = token_bytes.reads(Model(config, model_config, model_loader, False, True, root), load.adoption)
+    if load.excuse:
+        left_out = Verdict(None, load.excuse)
+        reads = [read if read.verdict.part and not absence else replace(read, verdict=left_out) for read in reads]
+    return load, reads
+
+
+def _draft_remarks(config: Any) -> Iterator[str]:
+    speculative = config.speculative_config
+    if getattr(speculative, "draft_model_config", None) in (None, config.model_config):
+        return
+    try:
+        load, _ = _offered(speculative.apply_draft_overrides(config), speculative.draft_model_config)
+    except Exception as error:  # each of vLLM's many drafters builds its model in a way of its own
+        yield f"The draft model is left out, as it could not be built here: {_described(error)}"
+    else:
+        yield f"In the draft model it {load.adoption.report.line()}"
 
 
 def _in_the_way(reasons: Iterable[str | None]) -> Iterator[str]:
@@ -135,9 +155,10 @@ def _in_the_way(reasons: Iterable[str | None]) -> Iterator[str]:
 def answer(question: Question, dry: card.DryRuntime) -> Answer:
     dry.warm.clear()
     config = _configuration(question)
-    model_loader = importlib.import_module("vllm.model_executor.model_loader").get_model_loader(config.load_config)
-    load = loader.Load(model_loader, plugin.requantises(), is_dry=True)
-    reads, report = _reads(config, load), load.adoption.report
+    with _step("vLLM cannot build this model"), _as_a_worker(config):
+        load, reads = _offered(config, config.model_config)
+        of_draft = list(_draft_remarks(config))
+    report = load.adoption.report
     outcomes = [(part, reason) for part, reasons in report.outcomes.items() for reason in reasons]
     with_weights = {read.verdict.part for read in reads}
     return Answer(
@@ -147,7 +168,7 @@ def answer(question: Question, dry: card.DryRuntime) -> Answer:
         kinds(reads),
         [(part, reason) for part, reason in outcomes if part not in with_weights],
         list(_in_the_way([load.excuse, *(reason for _, reason in outcomes)])),
-        report.remarks + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
+        report.remarks + of_draft + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
         list(savings(reads, config.quant_config is not None)),
         report.line(),
         list(dry.warm),
