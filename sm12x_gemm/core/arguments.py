@@ -88,7 +88,7 @@ class Arguments:
         self.survey = survey.current.get()
         self.scratch_offsets: dict[str, int] = {}
         self.scratch_bytes = 0
-        self.may_be_output: set[str] = set()  # inputs that may be the very tensor that is written
+        self.may_be_output: set[str] = set()  # inputs that may be the very tensor that is the last output
 
     def error(self, message: str) -> ValueError:
         return ValueError(f"{self.call}: {message}")
@@ -197,7 +197,13 @@ class Arguments:
 
         found = [(i, name, t) for i, (name, t) in enumerate(self.tensors.items()) if t is not None and t.numel()]
         return [
-            (i, j, -extent(output), extent(other), may_coincide(name, other, output))
+            (
+                i,
+                j,
+                -extent(output),
+                extent(other),
+                output_name == self.outputs[-1] and may_coincide(name, other, output),
+            )
             for i, output_name, output in found
             if output_name in self.outputs
             for j, name, other in found
