@@ -18,7 +18,15 @@ from .base.settings import (
 )
 from .core.runtime import get_num_sms
 from .core.support import is_supported
-from .ops.attention.calls import FlashMLASchedMeta, flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from .ops.attention.calls import (
+    FlashMLASchedMeta,
+    flash_mla_sparse_fwd,
+    flash_mla_with_kvcache,
+    get_mla_metadata,
+    sparse_mla,
+)
+from .ops.expert_block.arguments import Router, SharedExpert
+from .ops.expert_block.calls import expert_block
 from .ops.gemm.calls import (
     bf16_gemm_nn,
     bf16_gemm_nt,
@@ -73,6 +81,8 @@ __version__ = "0.2.0"
 __all__ = [
     "FlashMLASchedMeta",
     "Norm",
+    "Router",
+    "SharedExpert",
     "UnsupportedGpuError",
     "Weight",
     "bf16_gemm_nn",
@@ -81,6 +91,7 @@ __all__ = [
     "bf16_gemm_tt",
     "bf16_m_grouped_gemm_nt_masked",
     "einsum",
+    "expert_block",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "fp8_einsum",
@@ -133,6 +144,7 @@ __all__ = [
     "set_num_sms",
     "set_pdl",
     "set_tc_util",
+    "sparse_mla",
     "tf32_hc_prenorm_gemm",
     "utils",
 ]

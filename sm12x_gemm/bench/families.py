@@ -3,11 +3,11 @@
 from collections.abc import Callable
 
 from .. import testing
-from . import attention, gemm, gemm_orders, linear, logits, mhc, moe, prenorm
+from . import attention, block, gemm, gemm_orders, linear, logits, mhc, moe, prenorm
 from .benchmark import Benchmark, Sample
 
 FAMILIES: dict[str, Callable[[], list[Benchmark]]] = gemm.FAMILIES | prenorm.FAMILIES | logits.FAMILIES
-FAMILIES |= linear.FAMILIES | moe.FAMILIES | attention.FAMILIES | mhc.FAMILIES | gemm_orders.FAMILIES
+FAMILIES |= linear.FAMILIES | moe.FAMILIES | block.FAMILIES | attention.FAMILIES | mhc.FAMILIES | gemm_orders.FAMILIES
 
 
 def layer_sweep() -> list[Benchmark]:

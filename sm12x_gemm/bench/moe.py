@@ -12,7 +12,7 @@ from .. import testing
 from ..base.formats import Quantising
 from ..ops.matmul.activation import rows_of_a_column
 from ..testing.moe_cases import draw_ids
-from ..weights.schemes import Scheme
+from ..weights.schemes import SCHEMES, Scheme
 from .benchmark import Benchmark
 from .linear import SWEEP_ROWS
 
@@ -41,7 +41,7 @@ class Moe(Benchmark):
 
     @property
     def weight_format(self) -> Scheme:
-        return testing.WEIGHT_FORMATS[self.format]
+        return SCHEMES[self.format]
 
     @cached_property
     def _routing(self) -> tuple[torch.Tensor, int]:
@@ -87,5 +87,6 @@ def _family(format: str, crowded: bool = False, quantize_input: Quantising = Fal
     return lambda: [Moe(tokens, *layer, format, crowded, quantize_input) for layer in LAYERS for tokens in TOKENS]
 
 
-FAMILIES = {f"moe-{name}": _family(name) for name in ("fp8", "mxfp4", "nvfp4")} | {"moe-crowded": _family("fp8", True)}
+FAMILIES = {f"moe-{name}": _family(name) for name in ("fp8", "mxfp4", "nvfp4", "int4")}
+FAMILIES["moe-crowded"] = _family("fp8", True)
 FAMILIES |= {f"moe-{name}-prefill": _family(name, False, "prefill") for name in ("fp8", "mxfp4", "nvfp4")}

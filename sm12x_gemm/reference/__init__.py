@@ -3,7 +3,8 @@
 These are slow, read counts and lengths on the host, and check little. Outputs may also be float64.
 """
 
-from .attention import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata
+from .attention import flash_mla_sparse_fwd, flash_mla_with_kvcache, get_mla_metadata, sparse_mla
+from .block import expert_block
 from .einsum import einsum, fp8_einsum
 from .expert_layer import moe
 from .gemm import (
@@ -71,6 +72,7 @@ __all__ = [
     "dequantise",
     "dequantise_weight",
     "einsum",
+    "expert_block",
     "flash_mla_sparse_fwd",
     "flash_mla_with_kvcache",
     "fp8_einsum",
@@ -115,6 +117,7 @@ __all__ = [
     "per_channel_cast_to_fp8",
     "per_token_cast_to_fp4",
     "per_token_cast_to_fp8",
+    "sparse_mla",
     "split_pages",
     "tf32_hc_prenorm_gemm",
 ]

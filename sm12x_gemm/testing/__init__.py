@@ -5,7 +5,8 @@ case.run()
 worst = case.check()
 """
 
-from .attention_cases import AttentionCase, attention, unpaged_attention
+from .attention_cases import AttentionCase, attention, sparse_mla, unpaged_attention
+from .block_cases import BlockCase, expert_block
 from .cases import Case, Sizes, samples
 from .checker import CORE_ERROR, Core, Guarded, Mismatch, check, core_for, same_bits
 from .gemm_cases import GemmCase, contiguous, dense, einsum, masked
@@ -27,6 +28,7 @@ __all__ = [
     "FP8_BLOCKS",
     "WEIGHT_FORMATS",
     "AttentionCase",
+    "BlockCase",
     "Case",
     "Core",
     "Formats",
@@ -47,6 +49,7 @@ __all__ = [
     "core_for",
     "dense",
     "einsum",
+    "expert_block",
     "expression",
     "in_order",
     "k_grouped",
@@ -62,6 +65,7 @@ __all__ = [
     "same_bits",
     "samples",
     "skipping_heads",
+    "sparse_mla",
     "topk",
     "unpaged_attention",
 ]

@@ -26,6 +26,29 @@ MEAN_ERROR, TOKEN_ERROR, ELEMENT_ERROR = 5e-3, 1e-2, 4e-2
 QUANTISED_SLACK, WGMMA_MEAN_ERROR = 10, 1.5e-2
 
 
+def compare_tokens(result: Tensor, exact: Tensor, quantises: bool) -> float:
+    """Raises Mismatch, or returns the largest share of the allowed error that was used."""
+    if not exact.numel():
+        return 0.0
+    error, size = result - exact, exact.square().mean(1, keepdim=True).sqrt()
+    shares = torch.where(error == 0, 0, error.abs() / size).nan_to_num_(torch.inf, torch.inf)
+    by_token = shares.square().mean(1).sqrt()
+    slack = QUANTISED_SLACK if quantises else 1
+    is_wgmma = quantises and core_for(result.device) == "wgmma"
+    used = (
+        by_token.mean() / (WGMMA_MEAN_ERROR if is_wgmma else MEAN_ERROR),
+        by_token.max() / TOKEN_ERROR / slack,
+        shares.max() / ELEMENT_ERROR / slack,
+    )
+    if (worst := max(share.item() for share in used)) > 1:
+        at = divmod(int(shares.argmax()), exact.shape[1])
+        raise Mismatch(
+            f"the error is {worst:.3g} times what is allowed. It is largest at {list(at)}, which is "
+            f"{result[at].item()!r} and not {exact[at].item()!r}."
+        )
+    return worst
+
+
 @dataclass
 class MoeCase(Case):
     x: Tensor
@@ -51,27 +74,10 @@ class MoeCase(Case):
 
     def _compare(self, exact: Tensor) -> float:
         self.output.check()
-        if not exact.numel():
-            return 0.0
-        error, size = self.output.tensor - exact, exact.square().mean(1, keepdim=True).sqrt()
-        shares = torch.where(error == 0, 0, error.abs() / size).nan_to_num_(torch.inf, torch.inf)
-        by_token = shares.square().mean(1).sqrt()
         wish, expert_map = self.options.get("quantize_input", False), self.options.get("expert_map")
-        quantises = quantises_slots(self.topk_ids, self.w13, self.w2, expert_map, wish)
-        slack = QUANTISED_SLACK if quantises else 1
-        is_wgmma = quantises and core_for(self.x.device) == "wgmma"
-        used = (
-            by_token.mean() / (WGMMA_MEAN_ERROR if is_wgmma else MEAN_ERROR),
-            by_token.max() / TOKEN_ERROR / slack,
-            shares.max() / ELEMENT_ERROR / slack,
+        return compare_tokens(
+            self.output.tensor, exact, quantises_slots(self.topk_ids, self.w13, self.w2, expert_map, wish)
         )
-        if (worst := max(share.item() for share in used)) > 1:
-            at = divmod(int(shares.argmax()), exact.shape[1])
-            raise Mismatch(
-                f"the error is {worst:.3g} times what is allowed. It is largest at {list(at)}, which is "
-                f"{self.output.tensor[at].item()!r} and not {exact[at].item()!r}."
-            )
-        return worst
 
     def check(self, plan: Plan | None = None, core: Core | None = None) -> float:
         return self._compare(self._exact())

@@ -15,7 +15,16 @@ struct Params {
     i64 out_stride;            // in bytes
     int pieces, token_blocks;  // of eight columns in a row, and the blocks that share a token
     float output_scale;
+/*% if plan.adds_shared %*/
+    const Words<4>* shared_rows;  // the shared expert's result, as bf16 [tokens, pieces]
+    const float* shared_weights;  // a negative one skips the token
+/*% endif %*/
 };
+
+DEVICE void add_row(float (&sums)[8], float weight, const Words<4>& values) {
+#pragma unroll
+    for (int e = 0; e < 8; ++e) sums[e] = fmaf(weight, widen<Float::bf16>(values.w[e / 2] >> e % 2 * 16), sums[e]);
+}
 
 extern "C" __global__ void __launch_bounds__(THREADS) sm12x_moe_combine(const __grid_constant__ Params p) {
     const int token = blockIdx.x / p.token_blocks, piece = blockIdx.x % p.token_blocks * THREADS + threadIdx.x;
@@ -41,12 +50,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sm12x_moe_combine(const __
 #pragma unroll
         for (int i = 0; i < AT_ONCE; ++i) {
             // The weight of a skipped slot may be NaN.
-            const float weight = rows[i] >= 0 ? decode_any_float(weights[i], p.routing.weights_type) : 0.0f;
-#pragma unroll
-            for (int e = 0; e < 8; ++e)
-                sums[e] = fmaf(weight, widen<Float::bf16>(values[i].w[e / 2] >> e % 2 * 16), sums[e]);
+            add_row(sums, rows[i] >= 0 ? decode_any_float(weights[i], p.routing.weights_type) : 0.0f, values[i]);
         }
     }
+/*% if plan.adds_shared %*/
+    const Words<4> shared = load_once(p.shared_rows + i64(token) * p.pieces + piece);
+    if (const float weight = load(p.shared_weights + token); !(weight < 0)) add_row(sums, weight, shared);
+/*% endif %*/
     Words<4> result;
 #pragma unroll
     for (int w = 0; w < 4; ++w)

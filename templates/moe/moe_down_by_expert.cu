@@ -1,18 +1,17 @@
 // The second half of an expert layer on enough tokens that some share an expert. A block gives some columns of all
 // tokens. Its warps take the experts in turn, so each is read once, and then each token's slots are added in order.
-/*% include "matmul/weight.cuh" %*/
-/*% include "matmul/stream.cuh" %*/
-/*% include "moe/routing.cuh" %*/
 /*% include "moe/down.cuh" %*/
 
 constexpr int MAX_SLOTS = {{ plan.max_slots }}, COLUMNS = 16 * TILES;
+// The shared expert has further slots: PARTS for each token, which share its K.
+constexpr int PARTS = {{ plan.shared.warps_k if plan.shared else 0 }}, ALL_SLOTS = {{ plan.all_slots }};
 static_assert(WARPS_K == 1);
 
 // Up to eight slots of one expert are a batch, which is known by its first slot.
 struct Shared {
-    float products[MAX_SLOTS][COLUMNS];  // of each slot, times its weight
+    float products[ALL_SLOTS][COLUMNS];  // of each slot, times its weight
     alignas(16) int experts[MAX_SLOTS];
-    float weights[MAX_SLOTS];
+    float weights[ALL_SLOTS];
     u16 members[MAX_SLOTS][8], counts[MAX_SLOTS], batches[MAX_SLOTS];
     alignas(16) int batch_count;
 };
@@ -27,6 +26,10 @@ DEVICE void find_batches(const Params& p, Shared& shared) {
         shared.experts[slot] = slot == real ? expert : -1;
         shared.weights[slot] = decode_any_float(weight_bits, p.routing.weights_type);
     }
+/*% if plan.shared %*/
+    for (int at = THREADS - 1 - threadIdx.x; at < p.tokens * PARTS; at += THREADS)
+        shared.weights[MAX_SLOTS + at] = as_float(load_from_l2(p.shared.weights + at / PARTS));
+/*% endif %*/
     if (threadIdx.x == 0) shared.batch_count = 0;
     sync_block();
     for (int slot = threadIdx.x; slot < MAX_SLOTS; slot += THREADS) {
@@ -55,39 +58,56 @@ DEVICE void find_batches(const Params& p, Shared& shared) {
     sync_block();
 }
 
+// Multiplies the rows hidden_at(place) for each place below `count`, which give the products of slot_at(place).
+template <class AnyWeight, class HiddenAt, class SlotAt>
+DEVICE void multiply_batch(Shared& shared, const AnyWeight& weight, int expert, int count, HiddenAt hidden_at,
+                           SlotAt slot_at, int warp_k) {
+    const auto row_of = [&](int tile, int half) { return int(blockIdx.x) * COLUMNS + 16 * tile + 8 * half + quad(); };
+    decltype(weight.load_factors(0, 0)) factors[TILES][2];
+#pragma unroll
+    for (int at = 0; at < 2 * TILES; ++at)
+        factors[at / 2][at % 2] = weight.load_factors(expert, row_of(at / 2, at % 2));
+
+    const u8* const hidden[1] = {hidden_at(min(quad(), count - 1))};
+    Sums sums = {};
+    add_product(sums, weight, expert, row_of, hidden, warp_k, [] { griddep_wait(); });
+#pragma unroll
+    for (int parity = 0; parity < 2; ++parity) {
+        if (2 * in_quad() + parity >= count) break;
+        const int slot = slot_at(2 * in_quad() + parity);
+#pragma unroll
+        for (int at = 0; at < 2 * TILES; ++at) {
+            const float product = weight.finish(sums[0][at / 2][at % 2 * 2 + parity], factors[at / 2][at % 2]);
+            shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
+        }
+    }
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS, {{ plan.blocks_per_sm }})
 sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
     Shared& shared = shared_memory<Shared>();
-    const int first_column = blockIdx.x * COLUMNS;
-    const auto row_of = [&](int tile, int half) { return first_column + 16 * tile + 8 * half + quad(); };
     // Only `hidden` must wait for the first half. So the first weights arrive while that still runs.
     griddep_inputs_are_final();
     griddep_launch_dependents();
     find_batches(p, shared);
 
-    const int batch_count = shared.batch_count;
+    const int batch_count = warp_index() < ROUTED_WARPS ? shared.batch_count : 0;
 #pragma unroll 1
-    for (int batch = warp_index(); batch < batch_count; batch += WARPS) {
-        const int first = shared.batches[batch], expert = shared.experts[first], count = shared.counts[first];
-        RowFactors factors[TILES][2];
-#pragma unroll
-        for (int at = 0; at < 2 * TILES; ++at)
-            factors[at / 2][at % 2] = p.weight.load_factors(expert, row_of(at / 2, at % 2));
-
-        const u8* const hidden[1] = {p.hidden + shared.members[first][min(quad(), count - 1)] * (2 * K)};
-        Sums sums = {};
-        add_product(sums, p.weight, expert, row_of, hidden, 0, [] { griddep_wait(); });
-#pragma unroll
-        for (int parity = 0; parity < 2; ++parity) {
-            if (2 * in_quad() + parity >= count) break;
-            const int slot = shared.members[first][2 * in_quad() + parity];
-#pragma unroll
-            for (int at = 0; at < 2 * TILES; ++at) {
-                const float product = p.weight.finish(sums[0][at / 2][at % 2 * 2 + parity], factors[at / 2][at % 2]);
-                shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
-            }
-        }
+    for (int batch = warp_index(); batch < batch_count; batch += ROUTED_WARPS) {
+        const int first = shared.batches[batch];
+        const auto slot_at = [&](int place) { return shared.members[first][place]; };
+        const auto hidden_at = [&](int place) { return p.hidden + slot_at(place) * (2 * K); };
+        multiply_batch(shared, p.weight, shared.experts[first], shared.counts[first], hidden_at, slot_at, 0);
     }
+/*% if plan.shared %*/
+    // Each further warp has one part of the shared expert's K, and eight tokens.
+    const int own = warp_index() - ROUTED_WARPS, part = own % PARTS, first = own / PARTS * 8;
+    if (own >= 0 && first < p.tokens) {
+        const auto slot_at = [&](int place) { return MAX_SLOTS + (first + place) * PARTS + part; };
+        const auto hidden_at = [&](int place) { return p.shared.hidden_of(first + place); };
+        multiply_batch(shared, p.shared.weight, 0, min(p.tokens - first, 8), hidden_at, slot_at, part);
+    }
+/*% endif %*/
     griddep_wait();
     sync_block();
     for (int at = threadIdx.x; at < p.tokens * COLUMNS; at += THREADS) {
@@ -97,6 +117,10 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
         for (int choice = 0; choice < TOP_K; ++choice)
             if (const int slot = token * TOP_K + choice; shared.experts[slot] >= 0)
                 total += shared.products[slot][column];
-        store_float<OUT>(p.out + token * p.out_stride, first_column + column, total * p.output_scale);
+#pragma unroll
+        for (int part = 0; part < PARTS; ++part)
+            if (const int slot = MAX_SLOTS + token * PARTS + part; !(shared.weights[slot] < 0))
+                total += shared.products[slot][column];
+        store_float<OUT>(p.out + token * p.out_stride, blockIdx.x * COLUMNS + column, total * p.output_scale);
     }
 }

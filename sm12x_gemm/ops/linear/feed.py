@@ -45,12 +45,13 @@ class Feed:
     """`forms` has each product's, or None for 16 bits. A stage quantises to the first as it makes the tokens."""
 
     def __init__(
-        self, arguments: Arguments, x: Tensor, forms: Iterable[TokenForm | None], stage: Stage | None = None
+        self, arguments: Arguments, given: Named, forms: Iterable[TokenForm | None], stage: Stage | None = None
     ) -> None:
+        self._name, x = given
         self._arguments, self._shape = arguments, (len(x), stage.problem.k if stage else x.shape[1])
         distinct = list(dict.fromkeys(forms))
         self._rows = {form: self._scratch(form) for form in distinct if form}
-        others, self.launches, self.plain = list(self._rows), [], ("x", x)
+        others, self.launches, self.plain = list(self._rows), [], given
         if stage:
             form, out, more = others.pop(0) if others else None, stage.out, {}
             if form:
@@ -65,10 +66,11 @@ class Feed:
     def _scratch(self, form: TokenForm) -> QuantisedRows:
         arguments, (m, k) = self._arguments, self._shape
         if form.by_row:
-            return QuantisedRows.in_scratch(arguments, f"{form.type} tokens", form, m, k)
-        values = "values", arguments.scratch("values", (m, k), FP8)
+            return QuantisedRows.in_scratch(arguments, f"{self._name} as {form.type}", form, m, k)
+        names = f"{self._name}'s values", f"{self._name}'s scales"
+        values = names[0], arguments.scratch(names[0], (m, k), FP8)
         # A K block's scales lie side by side. In rows, each would take a turn of the pipe that also feeds the MMAs.
-        scales = "scales", arguments.scratch("scales", (ceil_div(k, 128), align(m, 8)), torch.float32)[:, :m].T
+        scales = names[1], arguments.scratch(names[1], (ceil_div(k, 128), align(m, 8)), torch.float32)[:, :m].T
         return QuantisedRows(values=values, fine_scales=values, scales=scales, k=k)
 
     def _quantise(self, form: TokenForm, to: QuantisedRows) -> list[Launch]:

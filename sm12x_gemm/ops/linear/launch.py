@@ -51,7 +51,7 @@ def linear(arguments: Arguments, format: str, quantize_input: Quantising) -> lis
     if not product.out[1].numel():
         return []
     product.announce()
-    feed = Feed(arguments, x, [product.form])
+    feed = Feed(arguments, ("x", x), [product.form])
     return feed.launches + product.launches(feed)
 
 
@@ -100,7 +100,7 @@ def _joined(
     if stage and problem.norm:
         before, tokens = [], {"norm": stage.source, "normed": row_fields(*stage.out or ("", None))}
     else:
-        feed = Feed(arguments, arguments.tensors["x"], [None], stage)
+        feed = Feed(arguments, ("x", arguments.tensors["x"]), [None], stage)
         before, tokens = feed.launches, {"x": row_fields(*feed.plain)}
     return [*before, Launch(plan, plan.block_ranges[-1][1], fields | tokens | {"m": problem.m})]
 
@@ -135,5 +135,5 @@ def staged_linear(
         announce(problem, arguments)
     if one := next((problem for problem in joined if _is_worthwhile(arguments, problem, products)), None):
         return _joined(arguments, one, products, stage)
-    feed = Feed(arguments, x, [each.form for each in products], stage)
+    feed = Feed(arguments, ("x", x), [each.form for each in products], stage)
     return feed.launches + [launch for each in products for launch in each.launches(feed)]

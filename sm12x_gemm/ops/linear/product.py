@@ -41,33 +41,37 @@ class Gate:
 
 
 class Product:
-    """Making one checks the weight and the result, and asks for no scratch yet."""
+    """Making one checks the weight and the result, and asks for no scratch yet.
+
+    The result is an argument's name, or else scratch. The tokens are as many as "x" has, and of its type.
+    """
 
     def __init__(
         self,
         arguments: Arguments,
         names: WeightNames,
-        out_name: str,
-        format: str,
+        out: str | Named,
+        format: str | None,
         wish: Quantising,
         gate: Gate | None = None,
     ) -> None:
         self.arguments, self.names, self.gate = arguments, names, gate
-        self.x, out = arguments.tensors["x"], arguments.tensor(out_name, FLOATS, 2)
+        self.x = arguments.tensors["x"]
+        self.out = out if isinstance(out, tuple) else (out, arguments.tensor(out, FLOATS, 2))
         self.weight = weight = check_weight(arguments, names, format, 2, FLOAT_TYPES[self.x.dtype])
-        self.out = out_name, out
-        arguments.writable(out_name)
-        if gate:
-            arguments.rows_aligned(out_name)
+        if isinstance(out, str):
+            arguments.writable(out)
+            if gate:
+                arguments.rows_aligned(out)
         arguments.check_device()
         self.most_exact = self._quantises_beyond(wish)
         # The GEMM takes the weight's rows in their stored order, which an MXFP4 weight's tokens then keep too.
         self.quantised_form = None if self.most_exact is None else replace(token_form(weight.matrix), evens_first=False)
         self.problem = LinearProblem(
-            m=len(out),
+            m=len(self.x),
             matrix=weight.matrix,
-            out_type=FLOAT_TYPES[out.dtype],
-            aligned=has_aligned_rows(out[None]),
+            out_type=FLOAT_TYPES[self.out[1].dtype],
+            aligned=has_aligned_rows(self.out[1][None]),
             whole_scales=weight.whole_scales,
             invariant=environment().batch_invariant,
             only_few=self.most_exact is not None,

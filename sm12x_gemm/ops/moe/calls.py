@@ -22,6 +22,11 @@ def _number(name: str, value: Any) -> float:
     return float(value)
 
 
+def check_quantising(call: str, quantize_input: Any) -> None:
+    if not (isinstance(quantize_input, bool) or (isinstance(quantize_input, str) and quantize_input == "prefill")):
+        raise TypeError(f"{call}: quantize_input is {quantize_input!r}, but must be True, False or 'prefill'.")
+
+
 def moe(
     x: Tensor,
     w13: ExpertWeight,
@@ -74,8 +79,7 @@ def moe(
     limit = checked_limit("moe", activation, swiglu_limit)
     if not abs(scale := _number("output_scale", output_scale)) <= LARGEST_FLOAT32:
         raise ValueError(f"moe: output_scale is {output_scale}, but must be finite in float32.")
-    if not (isinstance(quantize_input, bool) or (isinstance(quantize_input, str) and quantize_input == "prefill")):
-        raise TypeError(f"moe: quantize_input is {quantize_input!r}, but must be True, False or 'prefill'.")
+    check_quantising("moe", quantize_input)
     at_most("moe", "the number of tokens in x", len(x), MAX_TOKENS)
     at_most("moe", "the hidden size (the columns of x)", x.shape[1], MAX_SIDE)
     (first_format, *first), (second_format, *second) = unpacked("moe", "w13", w13), unpacked("moe", "w2", w2)

@@ -52,7 +52,7 @@ def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[Expert
 
 
 @lru_cache(maxsize=256)
-def _stream_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
+def stream_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> tuple[ExpertStreamPlan, ...]:
     every = _gate_up_plans(shape, max_tokens) if shape.activation else _down_plans(shape, max_tokens, gpu)
     return tuple(plan for plan in every if plan.is_sound and shape.matrix.n % (16 * plan.tiles) == 0)
 
@@ -74,7 +74,7 @@ def _possible(problem: MoeProblem, gpu: Gpu) -> tuple[Plan, ...]:
     if not problem.streams:
         return _tile_plans(problem.for_any_m(), gpu)
     sizes = (most for most in STREAM_TOKENS if most >= problem.m)
-    return tuple(dict.fromkeys(plan for most in sizes for plan in _stream_plans(problem.for_any_m(), most, gpu)))
+    return tuple(dict.fromkeys(plan for most in sizes for plan in stream_plans(problem.for_any_m(), most, gpu)))
 
 
 @choice.typical_sizes.register

@@ -49,19 +49,20 @@ def _tile_us(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
 def _gate_up_us(plan: GateUpPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used, slots = _used(problem), problem.m * problem.top_k
     searches = ceil_div(plan.max_tokens * plan.top_k, 32) * (plan.max_tokens > 1) * slots / used
-    blocks, search_us = used * plan.matrix.n / (16 * plan.tiles), searches * MatmulCosts.of(gpu).direct_search_us
-    return stream_us(plan, gpu, blocks, used, slots / used, 1, search_us)
+    reads, search_us = used + plan.shared_reads, searches * MatmulCosts.of(gpu).direct_search_us
+    return stream_us(plan, gpu, reads * plan.matrix.n / (16 * plan.tiles), reads, slots / used, 1, search_us)
 
 
 @estimate.register
 def _down_us(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used = _used(problem)
     reads = used + (problem.m * problem.top_k - used) * MatmulCosts.of(gpu).direct_repeat_share
-    return stream_us(plan, gpu, plan.blocks(problem.m), reads, 1, plan.top_k * plan.warps_k / plan.warps)
+    turns = plan.top_k * plan.warps_k / plan.routed_warps
+    return stream_us(plan, gpu, plan.blocks(problem.m), reads + plan.shared_reads, 1, turns)
 
 
 @estimate.register
 def _down_by_expert_us(plan: DownByExpertPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used, listing_us = _used(problem), MatmulCosts.of(gpu).direct_batches_us
-    rows = problem.m * problem.top_k / used
-    return listing_us + stream_us(plan, gpu, plan.blocks(problem.m), used, rows, used / plan.warps)
+    rows, reads = problem.m * problem.top_k / used, used + plan.shared_reads
+    return listing_us + stream_us(plan, gpu, plan.blocks(problem.m), reads, rows, used / plan.routed_warps)

@@ -22,12 +22,27 @@ ROUTING_FIELDS = Struct(
     **dict.fromkeys(("id_count", "experts", "weights_type"), I32),
     wide_ids=BOOL,
 )
+# Slots in slots.cuh.
+SLOTS_FIELDS = Struct(
+    weight=WEIGHT_FIELDS, routing=ROUTING_FIELDS, x=POINTER, hidden=POINTER, x_stride=I64, count=I32, limit=F32
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertStreamPlan(MatmulStreamPlan):
     top_k: int
     max_tokens: int = FEW_TOKENS
+    shared: MatmulStreamPlan | None = None  # the product of an expert block's shared expert
+
+    @property
+    def registers(self) -> int:
+        return max(super().registers, self.shared.registers if self.shared else 0)
+
+    @property
+    def shared_reads(self) -> float:
+        """The size of the shared expert, in routed ones."""
+        own, shared = self.matrix, self.shared and self.shared.matrix
+        return shared.n * shared.row_bytes / (own.n * own.row_bytes) if shared else 0
 
     def serves(self, problem: MoeProblem) -> bool:
         return problem.streams and problem.m <= self.max_tokens
@@ -36,9 +51,7 @@ class ExpertStreamPlan(MatmulStreamPlan):
 @dataclass(frozen=True, kw_only=True)
 class GateUpPlan(ExpertStreamPlan):
     template: ClassVar[str] = "moe/moe_gate_up.cu"
-    parameters: ClassVar[Struct] = Struct(
-        weight=WEIGHT_FIELDS, routing=ROUTING_FIELDS, x=POINTER, hidden=POINTER, x_stride=I64, slots=I32, limit=F32
-    )
+    parameters: ClassVar[Struct] = Struct(slots=SLOTS_FIELDS)
 
     activation: Activation
 
@@ -46,22 +59,34 @@ class GateUpPlan(ExpertStreamPlan):
     def smem_bytes(self) -> int:
         return super().smem_bytes + 32 * self.warps
 
+    def blocks(self, tokens: int) -> int:
+        return tokens * self.top_k * self.matrix.n // (16 * self.tiles)
+
 
 @dataclass(frozen=True, kw_only=True)
 class DownPlan(ExpertStreamPlan):
     template: ClassVar[str] = "moe/moe_down.cu"
-    parameters: ClassVar[Struct] = Struct(
-        weight=WEIGHT_FIELDS,
-        routing=ROUTING_FIELDS,
-        hidden=POINTER,
-        out=POINTER,
-        out_stride=I64,
-        tokens=I32,
-        output_scale=F32,
-    )
     reads_inputs_early: ClassVar[bool] = True
 
     out_type: FloatType
+    shared_warps: int = 0  # so many of the warps work on the shared expert
+
+    @property
+    def parameters(self) -> Struct:  # type: ignore[override]
+        return Struct(
+            weight=WEIGHT_FIELDS,
+            routing=ROUTING_FIELDS,
+            hidden=POINTER,
+            out=POINTER,
+            out_stride=I64,
+            tokens=I32,
+            output_scale=F32,
+            **({"shared": Struct(weight=WEIGHT_FIELDS, hidden=POINTER, weights=POINTER)} if self.shared else {}),
+        )
+
+    @property
+    def routed_warps(self) -> int:
+        return self.warps - self.shared_warps
 
     def blocks(self, tokens: int) -> int:
         return tokens * self.matrix.n // (16 * self.tiles)
@@ -76,8 +101,13 @@ class DownByExpertPlan(DownPlan):
         return align(self.max_tokens * self.top_k, 4)
 
     @property
+    def all_slots(self) -> int:
+        """With one more for each token and each part of the shared expert's K."""
+        return self.max_slots + (align(self.max_tokens * self.shared.warps_k, 4) if self.shared else 0)
+
+    @property
     def smem_bytes(self) -> int:
-        return self.max_slots * (64 * self.tiles + 28) + 16
+        return self.all_slots * (64 * self.tiles + 4) + self.max_slots * 24 + 16
 
     @property
     def registers(self) -> int:
@@ -155,17 +185,22 @@ class SortPlan(Plan):
 @dataclass(frozen=True, kw_only=True)
 class CombinePlan(Plan):
     template: ClassVar[str] = "moe/moe_combine.cu"
-    parameters: ClassVar[Struct] = Struct(
-        routing=ROUTING_FIELDS,
-        **dict.fromkeys(("row_of_slot", "rows", "out"), POINTER),
-        out_stride=I64,
-        pieces=I32,
-        token_blocks=I32,
-        output_scale=F32,
-    )
 
     top_k: int
     x_type: FloatType
+    adds_shared: bool = False  # an expert block's shared expert
+
+    @property
+    def parameters(self) -> Struct:  # type: ignore[override]
+        return Struct(
+            routing=ROUTING_FIELDS,
+            **dict.fromkeys(("row_of_slot", "rows", "out"), POINTER),
+            out_stride=I64,
+            pieces=I32,
+            token_blocks=I32,
+            output_scale=F32,
+            **dict.fromkeys(("shared_rows", "shared_weights") * self.adds_shared, POINTER),
+        )
 
     @property
     def threads(self) -> int:

@@ -16,15 +16,26 @@ from .plan import CombinePlan, DownPlan, ExpertTilePlan, GateUpPlan, SortPlan
 MAX_SORTING_BLOCKS = 32
 
 
+def slots_fields(arguments: Arguments, layer: Layer) -> dict[str, Any]:
+    """For the first half on a few tokens. It asks for the scratch that that fills."""
+    arguments.scratch("hidden", (layer.slots, layer.w2.matrix.k), torch.bfloat16)
+    fields = {"weight": layer.w13.fields, "routing": layer.routing, "x": layer.tokens[0], "hidden": "hidden"}
+    return fields | {"x_stride": byte_strides(layer.x)[0], "count": layer.slots, "limit": layer.limit}
+
+
+def down_fields(layer: Layer) -> dict[str, Any]:
+    fields = {"weight": layer.w2.fields, "routing": layer.routing, "hidden": "hidden", "out": "out"}
+    return fields | {
+        "out_stride": byte_strides(layer.out)[0],
+        "tokens": len(layer.x),
+        "output_scale": layer.output_scale,
+    }
+
+
 def unsorted_launches(arguments: Arguments, layer: Layer, gate_up: GateUpPlan, down: DownPlan) -> list[Launch]:
-    arguments.scratch("hidden", (layer.slots, down.matrix.k), torch.bfloat16)
-    tokens, shared = len(layer.x), {"routing": layer.routing, "hidden": "hidden"}
-    first = {"weight": layer.w13.fields, "x": "x", "x_stride": byte_strides(layer.x)[0], "slots": layer.slots}
-    second = {"weight": layer.w2.fields, "out": "out", "out_stride": byte_strides(layer.out)[0], "tokens": tokens}
-    blocks = layer.slots * gate_up.matrix.n // (16 * gate_up.tiles)
     return [
-        Launch(gate_up, blocks, shared | first | {"limit": layer.limit}),
-        Launch(down, down.blocks(tokens), shared | second | {"output_scale": layer.output_scale}),
+        Launch(gate_up, gate_up.blocks(len(layer.x)), {"slots": slots_fields(arguments, layer)}),
+        Launch(down, down.blocks(len(layer.x)), down_fields(layer)),
     ]
 
 
@@ -50,7 +61,7 @@ def _sort(arguments: Arguments, layer: Layer, plan: SortPlan, tokens: Source, *h
         arguments.scratch(f"{name} count", (1,), torch.int32)
         fields[name] = {"batches": f"{name} batches", "count": f"{name} count", "most_rows": half.block_m}
     if isinstance(tokens, QuantisedRows):
-        fields["quantiser"] = tokens.quantiser_fields(layer.x)
+        fields["quantiser"] = tokens.quantiser_fields(layer.x, layer.tokens[0])
         blocks += ceil_div(len(layer.x) * plan.row_warps, plan.threads // 32)
     return Launch(plan, blocks, fields | {"routing": layer.routing})
 
@@ -95,7 +106,7 @@ def sorted_launches(
         tokens = QuantisedRows.in_scratch(arguments, "tokens", gate_up.tokens, count, hidden_size)
         hidden = QuantisedRows.in_scratch(arguments, "hidden", down.tokens, layer.slots, width)
     else:
-        tokens, hidden = ("x", layer.x), ("hidden", arguments.scratch("hidden", (layer.slots, width), torch.bfloat16))
+        tokens, hidden = layer.tokens, ("hidden", arguments.scratch("hidden", (layer.slots, width), torch.bfloat16))
     rows = "rows", arguments.scratch("rows", (layer.slots, hidden_size), torch.bfloat16)
     return [
         _sort(arguments, layer, sort or SortPlan(top_k=layer.top_k), tokens, gate_up, down),
