@@ -19,16 +19,15 @@ def main(device: str = "cuda") -> None:
     lengths = torch.tensor([CONTEXT, 100], dtype=torch.int32, device=device)
     chosen = sm12x_gemm.indexer_topk(logits, lengths, TOP_K)
 
-    # Here each request's pages are consecutive. An engine looks the slots up in its block table.
-    first_slots = CONTEXT * torch.arange(REQUESTS, dtype=torch.int32, device=device)
-    slots = torch.where(chosen < 0, -1, chosen + first_slots[:, None])[:, None]
+    # Here each request's pages are consecutive, and each request has one row.
+    block_table = torch.arange(len(cache), dtype=torch.int32, device=device).view(REQUESTS, -1)
+    request_ids = torch.arange(REQUESTS, dtype=torch.int32, device=device)
+    q = torch.randn(REQUESTS, HEADS, 576, device=device).bfloat16()
+    out = sm12x_gemm.sparse_mla(q, cache, chosen, block_table, request_ids, 576**-0.5)
 
-    q = torch.randn(REQUESTS, 1, HEADS, 576, device=device).bfloat16()
-    schedule, _ = sm12x_gemm.get_mla_metadata()
-    out, _ = sm12x_gemm.flash_mla_with_kvcache(q, cache, None, None, 512, schedule, is_fp8_kvcache=True, indices=slots)
-
-    exact, _, _ = sm12x_gemm.reference.flash_mla_sparse_fwd(q[:, 0], keys[:, None], slots, 576**-0.5)
-    print(f"relative error: {(out[:, 0] - exact).float().norm() / exact.float().norm():.3f}")
+    unquantised = keys.view(-1, PAGE, 1, 576)
+    exact = sm12x_gemm.reference.sparse_mla(q, unquantised, chosen, block_table, request_ids, 576**-0.5)
+    print(f"relative error: {(out - exact).float().norm() / exact.float().norm():.3f}")
 
 
 if __name__ == "__main__":

@@ -286,5 +286,6 @@ def samples(sizes: Sizes) -> Samples:
         "attention V3.2, split keys": partial(attention, 1, 8, 500, layout="v32"),
         "attention V4": partial(attention, rows, 40, 40, layout="v4", sink=True, **second),
         "attention V4.1": partial(attention, rows, 8, 40, layout="v41", sink=True, **second),
+        "attention by position, projected": partial(sparse_mla, 3, 5, 300, outputs=128),
         "attention bf16": partial(unpaged_attention, rows, 6, 30, sink=True, lengths=lengths),
     }

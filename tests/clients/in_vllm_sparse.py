@@ -142,7 +142,6 @@ def attention_error(loaded, monkeypatch, *steps):
     ("fields", "start", "fused"),
     [
         pytest.param(V32, "load", False, id="v32"),
-        pytest.param(V32, "on_hopper", False, id="hopper"),
         pytest.param(GLM | {"v_head_dim": 256}, "load", True, id="glm, fused"),
         pytest.param(V32, "on_hopper", True, id="hopper, fused"),
     ],
@@ -154,7 +153,7 @@ def test_a_prefill_and_a_mixed_step(
     loaded = request.getfixturevalue(start)(fields, variables=variables, block_size=64)
     if fused and VERSION == "0.35.0":
         assert loaded.line.startswith("INFO") and "mla (this vLLM's code around the attention has not" in loaded.line
-        return
+        fused = False
     assert {"attention", "topk"} <= parts_that_run(loaded) and ("mla" in parts_that_run(loaded)) == fused
     ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
     assert start == "on_hopper" or attention.prefill_backend is None  # which would be FlashAttention 2
