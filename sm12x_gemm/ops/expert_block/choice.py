@@ -84,10 +84,11 @@ def _with_shared_warps(plan: DownPlan, matrix: Matrix) -> DownPlan:
     return replace(plan, warps=plan.warps + further, shared=shared, shared_warps=further)
 
 
-def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem) -> ExpertStreamPlan:
+def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> ExpertStreamPlan:
     if isinstance(plan, DownPlan):
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
+    plan = replace(plan, spare_registers=8 * gpu.is_sm12x)  # ptxas keeps more in flight there, and would spill
     shared = shape.shared and _beside(plan, shape.shared, 1, plan.warps)
     own = {field.name: getattr(plan, field.name) for field in fields(plan)}
     return BlockGateUpPlan(**own | {"shared": shared}, choice=shape.choice)
@@ -95,7 +96,7 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem) -> ExpertStreamP
 
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
-    every = (_for_block(plan, shape) for plan in stream_plans(shape, max_tokens, gpu))
+    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu))
     return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
 
 
