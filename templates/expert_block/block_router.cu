@@ -56,15 +56,15 @@ struct Shared {
 static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "the plan's smem_bytes disagrees with Shared");
 
 // Lane l gets the warp's sum of value l % CELLS. Each step halves the values that a lane keeps.
-DEVICE float sum_cells(float (&values)[CELLS]) {
+template <int HALF = CELLS / 2> DEVICE float sum_cells(float (&values)[CELLS]) {
+    if constexpr (HALF > 0) {
 #pragma unroll
-    for (int half = CELLS / 2; half > 0; half /= 2)
-#pragma unroll
-        for (int i = 0; i < half; ++i) {
-            const bool is_upper = lane() & half;
-            const float kept = is_upper ? values[i + half] : values[i], sent = is_upper ? values[i] : values[i + half];
-            values[i] = kept + shuffle_xor(sent, half);
+        for (int i = 0; i < HALF; ++i) {
+            const float lower = values[i], upper = values[i + HALF];
+            values[i] = (lane() & HALF ? upper : lower) + shuffle_xor(lane() & HALF ? lower : upper, HALF);
         }
+        return sum_cells<HALF / 2>(values);
+    }
 #pragma unroll
     for (int mask = CELLS; mask < 32; mask *= 2) values[0] += shuffle_xor(values[0], mask);
     return values[0];

@@ -67,7 +67,7 @@ class RouterPlan(Plan):
     @property
     def fits(self) -> bool:
         """Whether a thread's registers hold it."""
-        return self.tokens * self.pieces <= 8 and self._piece_registers <= 32
+        return self.pieces * max(2 * self.tokens, self.rows) <= 16 and self._piece_registers <= 32
 
     @property
     def smem_bytes(self) -> int:
