@@ -1,6 +1,5 @@
 """A layer of experts as both engines hold it: in parameters named "w13_" and "w2_" with each of a layout's names."""
 
-import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
@@ -14,7 +13,6 @@ from ..weights.weight import Weight
 from .missing import Expected
 
 HALVES = ("w13", "w2")
-FINEST_BLOCK = 32
 # After "w13_" and "w2_", the names of the tensors that `finish_loading` gives.
 DERIVED = {"zeros": "plain_zeros", "global_scale": "global_factor"}
 
@@ -60,12 +58,6 @@ def loaded_weights(layer: Any, layout: Layout) -> dict[str, Weight]:
 def why_other_block(block: Sequence[int]) -> str | None:
     """The calls tell a block of FP8 scales from their shape, which another block may happen to share."""
     return None if tuple(block) in FORMATS["fp8"].blocks else "FP8 scales are in blocks of {} x {}".format(*block)
-
-
-def finer_side(side: int, width: int, ranks: int) -> int | None:
-    """If a rank's `width` cuts through blocks of this side, a smaller side to which their scales can be repeated."""
-    finer = math.gcd(side, width)
-    return finer if FINEST_BLOCK <= finer < side and width * ranks % side == 0 else None
 
 
 def expected_tensors(

@@ -1,4 +1,4 @@
-"""Each kind of checkpoint's `quantization_config` and random tensors, for any engine, with the values they stand for."""
+"""Each kind of checkpoint's `quantization_config` and random tensors, with the values that they stand for."""
 
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
@@ -97,6 +97,11 @@ KINDS = {
     "fp8-tensor": Kind(_FP8, layouts.FP8, "fp8-tensor"),
     "fp8-128": Kind(_FP8 | {"weight_block_size": [128, 128]}, layouts.FP8_BLOCKS, "fp8"),
     "fp8-32": Kind(_FP8 | {"weight_block_size": [32, 32]}, layouts.FP8_BLOCKS, "fp8-32"),
+    "mxfp8": Kind(
+        _FP8 | {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+        replace(layouts.MXFP8, scales="weight_scale_inv"),
+        "mxfp8",
+    ),
     "modelopt-fp8": Kind(_modelopt("FP8"), layouts.FP8, "fp8-tensor", _STATIC),
     "modelopt-mxfp8": Kind(_modelopt("MXFP8"), layouts.MXFP8, "mxfp8"),
     "modelopt-nvfp4": Kind(_modelopt("NVFP4", group_size=16), layouts.NVFP4, "nvfp4", _STATIC),
@@ -122,6 +127,7 @@ KINDS = {
         layouts.FP8,
         "fp8",
     ),
+    "ct-fp8-a16": Kind(_compressed("float-quantized", _F8 | {"strategy": "channel"}), layouts.FP8, "fp8-rows"),
     "ct-mxfp8": Kind(_compressed("mxfp8-quantized", _F8 | _MX, _F8 | _MX), layouts.MXFP8, "mxfp8"),
     "ct-nvfp4": Kind(
         _compressed("nvfp4-pack-quantized", _NV, _NV | {"dynamic": "local"}),

@@ -130,13 +130,14 @@ def test_fp8_linears_keep_the_checkpoints_scales(engine, kernels, launches):
 @pytest.mark.parametrize(("quantisation", "card"), [(W4A16, "rtx-pro-6000"), (NVFP4, "h100")], ids=["w4a16", "w4a4"])
 def test_nvfp4_linears_give_each_fused_part_its_own_scale(engine, kernels, quantisation, card):
     mlp, at_load = engine.build(config("Qwen3", quantisation), card).model.layers[0].mlp, kernels()
-    address = mlp.gate_up_proj.row_scales.data_ptr()
+    addresses = set()
     for seed in range(2):
         (stored := Checkpoint(engine.device, seed)).mlp(MLP, "nvfp4")
         engine.load(stored.tensors)
         weight = torch.cat([stored.exact[f"{MLP}.{part}_proj"] for part in ("gate", "up")])
         assert error(mlp.gate_up_proj(x := tokens(3))[0], x.double() @ weight.T) < 0.004
-    assert kernels() == at_load and mlp.gate_up_proj.row_scales.data_ptr() == address
+        addresses.add(mlp.gate_up_proj.row_scales.data_ptr())
+    assert kernels() == at_load and len(addresses) == 1
 
 
 def test_deepseeks_joined_projections_each_keep_their_global_scale(engine):

@@ -82,8 +82,7 @@ def test_server_arguments_that_keep_a_part_with_sglang(engine, arguments, reason
         (config("DeepseekV32"), "h100", {}, "attention (SGLang has a kernel for it", "moe, linear"),
         (config("Qwen3Moe"), "h100", {"SM12X_GEMM_TAKEOVER": ""}, "on Hopper the parts need", ""),
         (config("Mixtral"), "gb10", {}, "moe, linear (not tested with MixtralForCausalLM)", ""),
-        (config("Qwen3", NVFP4), "gb10", {}, "linear (SGLang multiplies FP4 by FP4 here", ""),
-        (config("Qwen3Moe", FP8 | {"weight_block_size": [64, 64]}), "gb10", {}, "whole blocks of 128 x 128", ""),
+        (config("Qwen3Moe", FP8 | {"weight_block_size": [128, 64]}), "gb10", {}, "are in blocks of 128 x 64", ""),
         (config("Qwen3Moe", None, moe_intermediate_size=40), "gb10", {}, "multiples of 32", ""),
     ],
 )

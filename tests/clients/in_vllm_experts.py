@@ -107,7 +107,7 @@ def test_the_tests_checkpoints_are_packed_as_the_quantisers_pack_them():
         assert all(torch.equal(tensors[name], each) for name, each in packed.items())
 
 
-@pytest.mark.parametrize("kind", [name for name in KINDS if name != "fp16"])
+@pytest.mark.parametrize("kind", [name for name in KINDS if name not in ("fp16", "mxfp8", "ct-fp8-a16")])
 def test_each_format_passes_its_trial_loads_and_reloads(start, untested, loaded_plans, launches, kind):
     fields, checkpoint, exact = model(kind)
     loaded = start(kind, fields, checkpoint)

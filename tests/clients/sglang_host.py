@@ -29,11 +29,10 @@ os.environ["TORCHDYNAMO_DISABLE"] = "1"  # SGLang compiles its routers
 is_torchvision_available()  # transformers keeps this answer, and so leaves the placeholder alone
 stand_ins.ABSENT += (
     *(name for name in ("torchvision", "sentencepiece") if not importlib.util.find_spec(name)),
-    *("tvm_ffi", "sgl_kernel", "compressed_tensors", "gguf", "blake3", "dill"),
+    *("tvm_ffi", "sgl_kernel", "gguf", "blake3", "dill"),
     *("openai", "fastapi", "uvicorn", "sglang.kernels.jit.utils.compile.paths"),
     *(f"sglang.srt.{name}" for name in ("entrypoints", "function_call", "parser", "utils.auth", "configs.utils")),
     *(f"sglang.srt.{name}" for name in ("multimodal.media_io", "models.registry", "layers.quantization.gguf")),
-    "sglang.srt.layers.quantization.compressed_tensors.schemes",
 )
 MODULES = {
     "Deepseek": "deepseek_v2",
@@ -80,6 +79,7 @@ def group(size, rank):
     """One rank of several, alone: an all-reduce leaves its share as it is."""
     return SimpleNamespace(
         cpu_group=None,
+        device=runtime.current_device(),
         world_size=size,
         rank_in_group=rank,
         is_first_rank=True,
@@ -104,10 +104,13 @@ class Engine:
         self.patch(torch.cuda, get_device_capability=lambda device=None: capability, Stream=mock.Mock)
         for name in ("modelopt_quant", "fp4_utils"):
             self.patch(srt(f"layers.quantization.{name}"), is_cuda=lambda: True)
-        self.patch(srt("layers.quantization.fp4_utils"), get_device_capability=lambda: capability)
+        for name in ("fp4_utils", "marlin_utils", "moe_wna16"):
+            self.patch(srt(f"layers.quantization.{name}"), get_device_capability=lambda: capability)
         self.patch(srt("layers.quantization.modelopt_quant"), _worker_device_capability=lambda: capability)
         self.patch(srt("layers.quantization.modelopt_quant"), get_cuda_version=lambda: (13, 0))
         self.patch(srt("layers.quantization.mxfp4_flashinfer_cutlass_moe"), is_flashinfer_available=lambda: True)
+        for name in ("marlin_utils", "awq.awq"):
+            self.patch(srt(f"layers.quantization.{name}"), _is_cuda=True)
         self.patch(srt("layers.moe.token_dispatcher.standard"), get_device=lambda: self.device)
         self.patch(srt("layers.rotary_embedding.base"), _is_cuda=True)
 
@@ -155,8 +158,9 @@ class Engine:
 
     def load(self, tensors):
         """For a checkpoint of only some layers. The others are zeroed, so the plugin finds nothing missing."""
-        for parameter in self.model.parameters():
-            parameter.view(-1).view(torch.uint8).zero_()
+        for name, parameter in self.model.named_parameters():
+            if "input_scale" not in name:
+                parameter.view(-1).view(torch.uint8).zero_()
         self.load_whole(tensors)
 
     def ask_for_takeover(self):

@@ -1,13 +1,13 @@
-"""SGLang's bf16 linear layers on `linear`, for calls of few rows. SGLang never repacks them, so any model's will do."""
+"""SGLang's 16-bit linear layers on `linear`, for few rows. SGLang never repacks them, so any model's will do."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...ops.linear.calls import linear
+from ...weights import layouts
 from .. import alias, kernels, seams
 from ..layers import is_small_bf16_call
 from ..parts import Part, first
@@ -34,7 +34,7 @@ def _why_not(model: Model, layer: Any) -> str | None:
         first(
             {
                 "SGLang has an SM12x kernel for it, which SM12X_GEMM_TAKEOVER=1 replaces": has_rival,
-                f"the weight is {layer.weight.dtype}": layer.weight.dtype != torch.bfloat16,
+                f"the weight is {layer.weight.dtype}": layer.weight.dtype != model.config.dtype,
             }
         )
         or typed_backend("bf16_gemm_backend")
@@ -47,4 +47,4 @@ def _take(model: Model, layer: Any) -> None:
 
 
 SEAMS = (UNQUANTISED.member("apply", APPLY),)
-PART = Part("bf16_linear", _layers, _why_not, _take, SEAMS, partial(expected_tensors, parameters=["weight"]))
+PART = Part("bf16_linear", _layers, _why_not, _take, SEAMS, partial(expected_tensors, layout=layouts.BF16))

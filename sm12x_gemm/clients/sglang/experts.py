@@ -1,92 +1,28 @@
 """SGLang's FusedMoE on `moe`. SGLang keeps its router, its weight loaders and its all-reduce."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 from torch import Tensor
 
 from ...ops.moe.calls import moe
 from ...weights.crossing import quantize_input_for
-from .. import kernels, missing, seams
+from ...weights.layouts import Layout
+from ...weights.weight import Weight
+from .. import experts, kernels, missing, seams
 from ..adapters import adapter_for, adapter_of
-from ..layers import BLOCK, expert_weights, has_whole_blocks
+from ..experts import HALVES
 from ..parts import Part, first
+from ..rows import accepted_layout
 from ..seams import Options, Seam
-from .model import SRT, Model, setting, typed_backend, variable, why_untested
+from . import loading
+from .expert_adapters import ADAPTERS, COMPRESSED_INTEGERS
+from .model import SRT, Model, typed_backend, why_untested
+from .tables import holder, require_method
 
-QUANTISATION = f"{SRT}.layers.quantization"
 COMBINE_INPUT = Seam(f"{SRT}.layers.moe.token_dispatcher.standard:StandardCombineInput")
-
-
-def _why_not_fp8(layer: Any) -> str | None:
-    method = layer.quant_method
-    blocks = (method.weight_block_size, method.w2_weight_block_size or method.weight_block_size)
-    is_whole = layer.intermediate_size_per_partition % BLOCK == 0 and all(map(has_whole_blocks, blocks))
-    reason = f"FP8 experts must have whole blocks of {BLOCK} x {BLOCK} on each rank"
-    return reason if method.is_fp4_expert or not is_whole else None
-
-
-def _why_not_nvfp4(layer: Any) -> str | None:
-    config = layer.quant_method.quant_config
-    if not config.is_checkpoint_nvfp4_serialized:
-        return "the experts are quantised as they load"
-    asks_for_fp4 = config.use_per_token_activation
-    return "SGLANG_FLASHINFER_NVFP4_PER_TOKEN_ACTIVATION asks for an activation format" if asks_for_fp4 else None
-
-
-def _why_not_mxfp4(layer: Any) -> str | None:
-    asks_for_fp8 = setting("flashinfer_mxfp4_moe_precision") == "fp8"
-    return "--flashinfer-mxfp4-moe-precision asks for an activation format" if asks_for_fp8 else None
-
-
-@dataclass(frozen=True, slots=True)
-class Adapter:
-    """How one of SGLang's methods holds a format."""
-
-    method: Seam
-    format: str
-    endings: tuple[str, ...]  # after "w13_" and "w2_", the names of the parameters that make a weight of `moe`
-    # Those that SGLang picks by itself. A runner decides how the model routes and scales, so others are left.
-    runners: tuple[str, ...]
-    declares_tokens: Callable[[Any], bool]  # given the method. The user may ask for 16 bits all the same
-    why_not: Callable[[Any], str | None] = lambda layer: None
-
-
-ADAPTERS = (
-    Adapter(
-        Seam(f"{QUANTISATION}.fp8:Fp8MoEMethod"),
-        "fp8",
-        ("weight", "weight_scale_inv"),
-        ("triton",),
-        lambda method: True,
-        _why_not_fp8,
-    ),
-    Adapter(
-        Seam(f"{QUANTISATION}.modelopt_quant:ModelOptNvFp4FusedMoEMethod"),
-        "nvfp4",
-        ("weight", "weight_scale", "weight_scale_2"),
-        ("flashinfer_cutlass", "marlin"),
-        lambda method: not (method.quant_config.is_w4a16 or variable("SGLANG_FLASHINFER_CUTEDSL_NVFP4_W4A16").get()),
-        _why_not_nvfp4,
-    ),
-    Adapter(
-        Seam(f"{QUANTISATION}.mxfp4_flashinfer_cutlass_moe:Mxfp4FlashinferCutlassMoEMethod"),
-        "mxfp4",
-        ("weight", "weight_scale_inv"),
-        ("flashinfer_mxfp4",),
-        lambda method: setting("flashinfer_mxfp4_moe_precision") != "bf16",
-        _why_not_mxfp4,
-    ),
-    Adapter(
-        Seam(f"{QUANTISATION}.unquant:UnquantizedFusedMoEMethod"),
-        "bf16",
-        ("weight",),
-        ("triton",),
-        lambda method: False,
-    ),
-)
 TESTED: dict[str, tuple[object, ...]] = {
     "moe_a2a_backend": ("none",),
     "enable_eplb": (),
@@ -102,32 +38,47 @@ RUNNER_OPTIONS = Options(
 )
 
 
-def _quantize_input(layer: Any, adapter: Adapter) -> Any:
-    return quantize_input_for(adapter.declares_tokens(layer.quant_method))
-
-
-def _run(layer: Any, endings: tuple[str, ...], quantize_input: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _run(layer: Any, halves: dict[str, Weight], quantize_input: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
     config = layer.moe_runner_config
     scale = None if layer.should_fuse_routed_scaling_factor_in_topk else config.routed_scaling_factor
     options = {"swiglu_limit": config.swiglu_limit, "output_scale": 1.0 if scale is None else scale}
-    return moe(x, *expert_weights(layer, endings), ids, weights, quantize_input=quantize_input, **options)
-
-
-def _leave_as_loaded(method: Any, layer: Any) -> None:
-    """The kernels read the weights as they are loaded, so a reload needs nothing either."""
+    return moe(x, halves["w13"], halves["w2"], ids, weights, quantize_input=quantize_input, **options)
 
 
 @cache
-def _on_moe(theirs: type, endings: tuple[str, ...], quantize_input: Any) -> type:
+def _on_moe(theirs: type, layout: Layout, quantize_input: Any) -> type:
     """A subclass of SGLang's method. It keeps the name, by which SGLang's loaders tell the format."""
     combine_input = COMBINE_INPUT.find()
 
     def apply(method: Any, layer: Any, dispatch_output: Any) -> Any:
         x, routes = dispatch_output.hidden_states, dispatch_output.topk_output
-        return combine_input(_run(layer, endings, quantize_input, x, routes.topk_ids, routes.topk_weights))
+        halves = experts.loaded_weights(layer, layout)
+        return combine_input(_run(layer, halves, quantize_input, x, routes.topk_ids, routes.topk_weights))
 
-    members = {"apply": apply, "process_weights_after_loading": _leave_as_loaded, "load_up_proj_weight_first": False}
+    def finish_loading(method: Any, layer: Any) -> None:
+        loading.finish(layer, layout, lambda: loading.keep(layer, experts.finish_loading(layer, layout)))
+
+    members = {
+        "apply": apply,
+        "process_weights_after_loading": finish_loading,
+        "restore_weights_before_loading": lambda method, layer: None,
+        "load_up_proj_weight_first": False,
+    }
     return type(theirs.__name__, (theirs,), members)
+
+
+def _untransposed(layer: Any, layout: Layout) -> dict[str, Tensor]:
+    """Views of unloaded parameters in the checkpoint's shapes, where SGLang has made them for the transposed ones."""
+    names = [f"{half}_{name}" for half in HALVES for name in layout.names]
+    return {name: (each := getattr(layer, name).data).view(each.mT.shape) for name in names}
+
+
+def _load_untransposed(layer: Any, layout: Layout) -> None:
+    for name, view in _untransposed(layer, layout).items():
+        parameter = getattr(layer, name)
+        parameter.data, parameter.is_transposed = view, False
+    # SGLang's loader transposes a checkpoint's tensors for the schemes that it knows by name.
+    layer.scheme.__class__ = type("CompressedTensorsAsStored", (type(layer.scheme),), {})
 
 
 def _why_other_maths(layer: Any) -> str | None:
@@ -154,28 +105,28 @@ def _why_not(model: Model, layer: Any) -> str | None:
     # A named runner may bring a method of its own, so the flag comes before the format.
     if reason := model.why_unread or why_untested(TESTED) or typed_backend("moe_runner_backend"):
         return reason
-    if (adapter := adapter_for(layer.quant_method, ADAPTERS)) is None:
-        return f"not tested with {type(layer.quant_method).__name__}"
+    if (adapter := adapter_for(method := holder(layer), ADAPTERS)) is None:
+        return f"not tested with {type(method).__name__}"
     if (runner := getattr(layer.runner_backend, "value", None)) not in adapter.runners:
         return f"SGLang has set the model up for its {runner} runner"
-    seams.require(
-        adapter.method.member("apply", "self, layer, dispatch_output"),
-        adapter.method.member("process_weights_after_loading", "self, layer"),
-    )
-    run = partial(_run, layer, adapter.endings, _quantize_input(layer, adapter))
-    return (
-        adapter.why_not(layer)
-        or _why_other_maths(layer)
-        or kernels.load_experts(run, model.one_row(layer.hidden_size), layer.top_k or 1)
-    )
+    if isinstance(layout := adapter.layout(method, layer), str):
+        return layout
+    require_method(layer, "self, layer, dispatch_output")
+    stored = SimpleNamespace(**_untransposed(layer, layout)) if adapter.method == COMPRESSED_INTEGERS else layer
+    quantize_input = quantize_input_for(adapter.declares_tokens(method))
+    run = partial(_run, layer, experts.unloaded_weights(stored, layout), quantize_input)
+    return _why_other_maths(layer) or kernels.load_experts(run, model.one_row(layer.hidden_size), layer.top_k or 1)
 
 
 def _take(model: Model, layer: Any) -> None:
-    method = layer.quant_method
-    adapter = adapter_of(method, ADAPTERS)
-    ours = _on_moe(method.__class__, adapter.endings, _quantize_input(layer, adapter))
+    method, adapter = layer.quant_method, adapter_of(holder(layer), ADAPTERS)
+    layout = accepted_layout(adapter, holder(layer), layer)
+    ours = _on_moe(method.__class__, layout, quantize_input_for(adapter.declares_tokens(holder(layer))))
     # FlashInfer's runners take global ids. The dispatcher now numbers this rank's experts, and gives others -1.
     seams.replace(layer.dispatcher, skip_local_expert_mapping=False)
+    if adapter.method == COMPRESSED_INTEGERS:
+        _load_untransposed(layer, layout)
+    vars(method).pop("load_up_proj_weight_first", None)
     method.__class__ = ours
 
 
@@ -185,8 +136,8 @@ def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
     # A shared expert that SGLang has fused with the others comes last, and is named by that place.
     count = layer.num_local_experts
     ids = range(layer.moe_ep_rank * count, (layer.moe_ep_rank + 1) * count)
-    endings = adapter_of(layer.quant_method, ADAPTERS).endings
-    return missing.of_experts(name, layer, endings, ids, ("gate_proj", "up_proj", "down_proj"))
+    layout = accepted_layout(adapter_of(holder(layer), ADAPTERS), holder(layer), layer)
+    return experts.expected_tensors(name, layer, layout, ids, ("gate_proj", "up_proj", "down_proj"))
 
 
 PART = Part("moe", _layers, _why_not, _take, (COMBINE_INPUT,), _tensors)

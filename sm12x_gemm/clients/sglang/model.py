@@ -28,6 +28,13 @@ ARCHITECTURES = (
 )
 
 
+def why_unread(config: Any, architecture: str) -> str | None:
+    # V4.1 runs in V4's class, with other caches and other hyper-connections.
+    if config.hf_config.model_type == "deepseek_v41":
+        return "not tested with DeepSeek V4.1"
+    return None if architecture in ARCHITECTURES else f"not tested with {architecture}"
+
+
 @dataclass
 class Model:
     """A model that SGLang has built, and has yet to load."""
@@ -48,10 +55,7 @@ class Model:
 
     @property
     def why_unread(self) -> str | None:
-        # V4.1 runs in V4's class, with other caches and other hyper-connections.
-        if self.config.hf_config.model_type == "deepseek_v41":
-            return "not tested with DeepSeek V4.1"
-        return None if (name := type(self.root).__name__) in ARCHITECTURES else f"not tested with {name}"
+        return why_unread(self.config, type(self.root).__name__)
 
     @property
     def must_load_every_layer(self) -> bool:

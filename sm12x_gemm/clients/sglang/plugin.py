@@ -15,13 +15,13 @@ import torch
 from ... import __version__
 from ...base.environment import environment
 from ...core.support import is_supported
-from .. import alias
+from .. import alias, seams
 from ..missing import Watch
 from ..parts import Adoption
 from ..seams import ChangedSeamError, Seam
-from . import attention, bf16_linear, experts, linear, mhc, reach, topk, warm_up
+from . import attention, bf16_linear, experts, linear, mhc, reach, shards, topk, warm_up
 from .hooks import hook
-from .model import SRT, Model, variable, why_untested
+from .model import SRT, Model, variable, why_unread, why_untested
 
 PARTS = (experts.PART, linear.PART, bf16_linear.PART, attention.PART, topk.PART, mhc.PART)
 # Other values wrap the layers, move their weights, or load weights that are already packed for SGLang's kernels.
@@ -68,14 +68,24 @@ def _take_parts(adoption: Adoption, root: torch.nn.Module, config: Any) -> str |
     return None
 
 
+def _shard_hooks(config: Any) -> list[Seam]:
+    """SGLang builds a model with its GPU as torch's default device."""
+    is_offered = not (_why_no_part(torch.get_default_device()) or why_unread(config, config.hf_config.architectures[0]))
+    return shards.hooks() if is_offered else []
+
+
 def _build_and_take(build: Callable[..., torch.nn.Module], model_config: Any, *arguments: Any, **options: Any) -> Any:
-    root, adoption = build(model_config, *arguments, **options), Adoption("SGLang")
+    adoption = Adoption("SGLang")
+    wanted = adoption.attempt(_shard_hooks, model_config)
+    with seams.hooked(*() if isinstance(wanted, str) else wanted):
+        root = build(model_config, *arguments, **options)
     alias.leave_padding()
     excuse = adoption.attempt(_take_parts, adoption, root, model_config)
     sentences = [f"leaves this model's layers to SGLang: {excuse}" if excuse else adoption.report.line()]
     if failure := adoption.attempt(warm_up.build_ahead):
         sentences.append(f"DeepGEMM's calls may compile while serving: {failure}")
     logger.log(adoption.level, f"sm12x_gemm {__version__} {'. '.join(sentences)}.")
+    shards.require_taken(root, adoption.taken)
     return root
 
 

@@ -6,8 +6,9 @@ from typing import Any, NoReturn
 import torch
 
 from ...base.integers import ceil_div
-from ..experts import HALVES, finer_side
+from ..experts import HALVES
 from ..seams import Seam
+from ..shards import experts_side
 from .expert_adapters import COMPRESSED_FP8, COMPRESSED_INTEGERS, GPT_OSS
 from .model import LAYERS
 
@@ -72,10 +73,10 @@ def _with_finer_scales(choose: Callable[..., Any], layer: Any, *arguments: Any, 
     share = config.intermediate_size_per_partition, config.tp_size
     if COMPRESSED_FP8.is_class_of(method) and method.block_quant:
         rows, depth = method.weight_block_size
-        if rows == depth and (side := finer_side(depth, *share)) and config.hidden_dim % depth == 0:
+        if rows == depth and (side := experts_side(depth, *share)) and config.hidden_dim % depth == 0:
             method.weight_block_size, method.weight_scale_refine = [side, side], (depth // side, depth // side)
             method.process_weights_after_loading = refuse
-    elif COMPRESSED_INTEGERS.is_class_of(method) and (side := finer_side(method.group_size, *share)):
+    elif COMPRESSED_INTEGERS.is_class_of(method) and (side := experts_side(method.group_size, *share)):
         method.strategy, method.weight_scale_refine = "block", (1, method.group_size // side)
         method.group_size, method.process_weights_after_loading = side, refuse
     return method

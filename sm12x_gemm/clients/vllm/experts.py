@@ -16,6 +16,7 @@ from ..adapters import adapter_for, adapter_of
 from ..experts import HALVES
 from ..parts import Part, Trial, first, named_backend
 from ..report import Flag
+from ..rows import accepted_layout
 from ..seams import Options, Seam
 from . import expert_sizes, quantisation
 from .expert_adapters import ADAPTERS, GPT_OSS, METHODS, UNQUANTISED, Adapter
@@ -157,10 +158,7 @@ def _on_moe(stock: type, taken: _Taken) -> type:
 
 
 def _layout(layer: Any, adapter: Adapter) -> Layout:
-    """For a layer that `_why_not` has accepted."""
-    layout = adapter.layout(layer.quant_method, layer)
-    assert isinstance(layout, Layout)
-    return layout
+    return accepted_layout(adapter, layer.quant_method, layer)
 
 
 def _tokens(model: Model, layer: Any, adapter: Adapter) -> quantisation.Tokens:
@@ -318,10 +316,10 @@ def _trial(model: Model, layer: Any) -> Trial:
     activation, take = ACTIVATIONS[layer.activation.value], partial(_move, adapter, quantize_input)
     run = partial(trial.run, model, layer, adapter, activation, quantize_input, take)
     variant = layout, adapter.declares_tokens(method), quantize_input, activation, config.has_bias
-    return Trial(adapter.method, run, variant)
+    return Trial(adapter.method, run, variant, partial(_load_trial_kernels, model, layer))
 
 
-def load_trial_kernels(model: Model, layer: Any) -> str | None:
+def _load_trial_kernels(model: Model, layer: Any) -> str | None:
     """Loads the kernels that an untested release would need for this layer's trial, or says why it cannot."""
     with throwaway.configuration(model):
         tiny = trial.build(layer).routed_experts

@@ -10,9 +10,9 @@ from torch.utils._pytree import tree_map
 from .... import reference
 from ....core import runtime
 from ....prewarm.trials import EXPERTS, HIDDEN, TOP_K, WIDTH
-from ....weights.layouts import Layout
 from ....weights.weight import Weight
 from ...experts import HALVES, unloaded_weights
+from ...rows import accepted_layout
 from ...seams import Seam
 from ..expert_adapters import GPT_OSS, Adapter
 from ..model import LAYERS, Model
@@ -45,8 +45,7 @@ def _stacked(experts: list[list[Any]]) -> Any:
 def _checkpoint(draws: throwaway.Draws, tiny: Any, adapter: Adapter) -> dict[str, list[list[Projection]]]:
     """For each half and expert, its projections."""
     method = tiny.quant_method
-    layout = adapter.layout(method, tiny)
-    assert isinstance(layout, Layout)
+    layout = accepted_layout(adapter, method, tiny)
     like = adapter.scheme.on_meta((WIDTH, HIDDEN)) if adapter.scheme else unloaded_weights(tiny, layout)["w13"]
     is_float = getattr(method, "uses_meta_device", False) or getattr(tiny, "quantizes_on_load", False)
     stored = adapter.in_checkpoint(method) if adapter.in_checkpoint else layout

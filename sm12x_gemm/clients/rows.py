@@ -1,0 +1,52 @@
+"""What the rows of more than one engine's tables of adapters are made of."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from ..weights import layouts
+from ..weights.layouts import Layout
+from .adapters import Adapter
+
+
+def always(method: Any) -> bool:
+    return True
+
+
+def never(method: Any) -> bool:
+    return False
+
+
+def only(layout: Layout) -> Callable[[Any, Any], Layout]:
+    return lambda method, layer: layout
+
+
+def accepted_layout(adapter: Adapter, method: Any, layer: Any) -> Layout:
+    """For a layer that its part has found no reason to leave."""
+    layout = adapter.layout(method, layer)
+    assert isinstance(layout, Layout)
+    return layout
+
+
+def unquantised(method: Any, layer: Any) -> Layout:
+    return layouts.FP16 if layer.params_dtype == torch.float16 else layouts.BF16
+
+
+def gptq(method: Any, layer: Any) -> Layout | str:
+    config = method.quant_config
+    if config.desc_act or not config.is_sym:
+        return "of GPTQ only symmetric weights in the order of K are taken"
+    return layouts.gptq(config.weight_bits)
+
+
+def wna16_checkpoint(method: Any) -> Layout:
+    config = method.quant_config
+    layout = layouts.gptq(config.weight_bits) if config.linear_quant_method == "gptq" else layouts.AWQ
+    return replace(layout, zeros="qzeros" if config.has_zp else None)
+
+
+def wna16(method: Any, layer: Any) -> Layout:
+    """Both engines have a MoeWNA16Method for GPTQ and AWQ experts that Marlin refuses. Its loader reorders them."""
+    return replace(wna16_checkpoint(method), order="rows")
