@@ -122,6 +122,12 @@ def _clamped_swiglu(out, x, limit, alpha=1.0, beta=0.0):
 _operation("silu_and_mul(Tensor(a!) out, Tensor x) -> ()")(lambda out, x: _clamped_swiglu(out, x, torch.inf))
 
 
+@_operation("gelu_tanh_and_mul(Tensor(a!) out, Tensor x) -> ()")
+def _gated_gelu(out, x):
+    gate, up = x.float().chunk(2, -1)
+    out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
 @_operation(
     "topk_softmax(Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources, Tensor logits, bool renormalize, "
     "Tensor? bias, Tensor? is_padding) -> ()",

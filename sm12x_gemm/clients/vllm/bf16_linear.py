@@ -96,7 +96,7 @@ def _calls_its_method(layer: Any) -> bool:
     return linears.is_head(layer) or type(layer).forward.__module__ == linears.LINEAR
 
 
-def _described(layer: Any) -> Weight:
+def described(layer: Any) -> Weight:
     return SCHEMES[LAYOUTS[layer.weight.dtype].format].on_meta(layer.weight.shape)
 
 
@@ -117,7 +117,7 @@ def _why_not(model: Model, layer: Any) -> str | None:
         linears.why_backend_is_named(model)
         or first({own_kernels: not is_embedding and method._gemm_impl not in (USUAL_GEMM.find(), gemm)})
         or linears.load_kernels(
-            model, layer, _described(layer), out_dtype=torch.float32 if _is_wide_router(layer) else None
+            model, layer, described(layer), out_dtype=torch.float32 if _is_wide_router(layer) else None
         )
     )
 
@@ -146,8 +146,8 @@ def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
 
 def _trial(model: Model, layer: Any) -> Trial:
     linears.require_known_options(model, layer)
-    run = partial(trial.run, model, layer, LAYOUTS[layer.weight.dtype], _described, _move)
-    return Trial(linears.UNQUANTISED, run, trial.class_for(layer))
+    run = partial(trial.run, model, layer, LAYOUTS[layer.weight.dtype], described, _move)
+    return Trial(linears.UNQUANTISED, run, trial.class_for(layer), partial(trial.load, model, layer, False, _why_not))
 
 
 SEAMS = (

@@ -24,7 +24,7 @@ from ..parts import Part, Trial, first, named_backend
 from ..seams import Options, Seam
 from . import linear_kernels, quantisation
 from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder
-from .linear_kernels import Kernel, SharedFp8Kernel, SharedKernel, SharedNvfp4Kernel, kernel_of
+from .linear_kernels import Kernel, SharedFp8Kernel, SharedNvfp4Kernel, kernel_of
 from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
 
@@ -230,11 +230,7 @@ def take(model: Model, layer: Any) -> None:
     if kernel.is_transposed and hasattr(inner, "use_marlin"):
         inner.use_marlin = True  # MLA then asks the layer for its weight's values, and does not read the scales itself
     layer.sm12x_kernel = kernel
-    # By this key vLLM's kernel asks the norm or the activation before it to quantise. They look for it at each call.
-    if isinstance(kernel, SharedKernel):
-        layer.requires_unquantized_input = linear_kernels.StepIsSmall(kernel.crossing)
-    else:
-        vars(layer).pop("_input_quant_key", None)
+    kernel.attach(layer)
 
 
 def _once_it_is_whole(name: str, least: int, quantise: Callable[[Any], None], layer: Any) -> None:
@@ -289,9 +285,8 @@ def _trial(model: Model, layer: Any) -> Trial:
     quantisation.require_known_tensors(layer, (*kernel.layout.names, *IDLE_TENSORS))
     variant = trial.class_for(layer), type(kernel), kernel.layout, kernel.quantize_input
     describe = partial(_described, adapter=adapter, layout=kernel.layout)
-    return Trial(
-        adapter.method, partial(trial.run, model, layer, kernel.layout, describe, partial(take, model)), variant
-    )
+    run = partial(trial.run, model, layer, kernel.layout, describe, partial(take, model))
+    return Trial(adapter.method, run, variant, partial(trial.load, model, layer, True, why_not))
 
 
 SEAMS = AFTER_READING, linear_kernels.REPLACE_PARAMETER

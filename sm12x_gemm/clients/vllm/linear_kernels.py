@@ -3,8 +3,8 @@
 import importlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from ...weights.weight import Weight
 from ..layers import row_scales
 from ..seams import Seam
 from .linear_adapters import FP8_BY_TENSOR, TRANSPOSED
+from .opaque import Opaque
 
 REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
 MOVE_PARAMETER = Seam("vllm.model_executor.utils:move_parameter", "layer, src_name, dst_name")
@@ -62,6 +63,10 @@ class Kernel:
         self.is_transposed = self.layout in TRANSPOSED
         self.most_rows: int | None = None  # larger calls are vLLM's
 
+    def attach(self, layer: Any) -> None:
+        """By this key vLLM's kernel asks the norm or the gate before it to quantise. They look for it at each call."""
+        vars(layer).pop("_input_quant_key", None)
+
     def input_quant_key(self) -> Any:
         """No layer before this one is to quantise for it."""
 
@@ -103,22 +108,6 @@ class Kernel:
             MOVE_PARAMETER.find()(layer, layout.values, "weight")  # as vLLM does, for the models that look
 
 
-# The layers that share their calls with vLLM, by the address of their values.
-_layers: WeakValueDictionary[int, Any] = WeakValueDictionary()
-
-
-# vLLM runs one compiled graph for every number of rows, so the graph must not see the choice. The layer goes by its
-# weight, since a name in the graph would make each layer's piece compile anew.
-@torch.library.custom_op("sm12x_gemm::vllm_shared_linear", mutates_args=())
-def _shared_linear(x: Tensor, values: Tensor, bias: Tensor | None, n: int) -> Tensor:
-    layer = _layers[values.data_ptr()]
-    result: Tensor = layer.sm12x_kernel.by_rows(layer, x, bias)
-    return result
-
-
-_shared_linear.register_fake(lambda x, values, bias, n: x.new_empty((*x.shape[:-1], n)))
-
-
 class StepIsSmall:
     """A layer's `requires_unquantized_input`. vLLM's norms and gates then quantise for its kernel only in large steps.
 
@@ -147,16 +136,17 @@ class SharedKernel(Kernel):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.most_rows, self.n = self.crossing, len(self.described.values)
+        self.most_rows = self.crossing
 
     def input_quant_key(self) -> Any:
         return self.theirs.input_quant_key()
 
+    def attach(self, layer: Any) -> None:
+        self.call = Opaque(partial(self.by_rows, layer), len(self.described.values))
+        layer.requires_unquantized_input = StepIsSmall(self.crossing)
+
     def apply_weights(self, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
-        if torch.compiler.is_compiling():
-            result: Tensor = _shared_linear(x, layer.weight, bias, self.n)
-            return result
-        return self.by_rows(layer, x, bias)
+        return self.call(x, bias)
 
     def by_rows(self, layer: Any, x: Any, bias: Tensor | None) -> Tensor:
         """Tokens that are no tensor have been quantised by the layer before."""
@@ -172,7 +162,6 @@ class SharedKernel(Kernel):
 
     def process_weights_after_loading(self, layer: Any) -> None:
         self.theirs.process_weights_after_loading(layer)
-        _layers[layer.weight.data_ptr()] = layer
 
 
 class SharedFp8Kernel(SharedKernel):

@@ -23,6 +23,7 @@ from . import (
     expert_sizes,
     experts,
     flashmla,
+    fusion,
     linear,
     mhc,
     mla,
@@ -36,7 +37,7 @@ from .log import say
 from .model import AFTER_READING, LOADER, Model, capability
 
 BUILD = Seam(f"{LOADER}:initialize_model")
-PARTS = (experts.PART, linear.PART, bf16_linear.PART, flashmla.PART, topk.PART, mhc.PART, mla.PART)
+PARTS = (experts.PART, linear.PART, bf16_linear.PART, flashmla.PART, topk.PART, mhc.PART, mla.PART, fusion.PART)
 # Under this name the layers that were taken join the key of vLLM's compile cache.
 TAKEN = "_SM12X_GEMM_LAYERS"
 

@@ -99,3 +99,9 @@ def run(
                 result = layer(tokens) if hasattr(layer, "return_bias") else layer.quant_method.apply(layer, tokens)
             pairs += zip(result.chunk(len(weights), 1), (x.double() @ each.T for each in weights), strict=True)
     return pairs
+
+
+def load(model: Model, real: Any, is_quantised: bool, why_not: Callable[[Model, Any], object]) -> None:
+    """For a dry run. Asking a part about the tiny layer loads its kernels."""
+    with throwaway.configuration(model), torch.device("meta"):
+        why_not(model, _build(real, is_quantised))
