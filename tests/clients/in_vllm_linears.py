@@ -7,7 +7,7 @@ import torch
 from vllm_host import error
 from vllm_layers import tokens
 from vllm_linear_formats import FORMATS, LAYER, dense
-from vllm_models import GLM, QWEN36, configs, load, untested  # noqa: F401
+from vllm_models import GLM, QWEN3, QWEN36, V4, configs, load, untested, without_repacking  # noqa: F401
 
 # isort: split
 from vllm.forward_context import set_forward_context
@@ -223,6 +223,48 @@ def test_a_router_with_float32_logits(load, launches):
     logits, _ = gate(x)
     assert logits.dtype == torch.float32 and error(logits, x.double() @ gate.weight.double().T) < 1e-6
     assert len(launches) == 1
+
+
+def test_v4s_compressor(load, without_repacking, launches):
+    loaded = load(V4 | {"num_hidden_layers": 1, "compress_ratios": [4]})
+    layer = next(each for name, each in loaded.model.named_modules() if name.endswith("compressor.fused_wkv_wgate"))
+    launches.clear()
+    scores = layer(x := tokens(3, 256, loaded.device))
+    assert scores.dtype == torch.float32 and error(scores, x.double() @ layer.weight.double().T) < 1e-6
+    assert len(launches) == 1
+
+
+def test_v41s_grouped_weight_stays_in_fp8(load, without_repacking, loaded_plans, launches):
+    from in_vllm_sparse import V41
+    from vllm.models.deepseek_v4.nvidia.ops.o_proj import deep_gemm_fp8_o_proj
+
+    blocks = V41["quantization_config"] | {"weight_block_size": [32, 32]}
+    loaded = load(V41 | {"quantization_config": blocks, "o_groups": 2})
+    layer = next(each for name, each in loaded.model.named_modules() if name.endswith("wo_a"))
+    layer.weight_scale.data.random_(120, 125)
+    exact = reference.dequantise_weight(layer.weight, layer.weight_scale).view(2, 128, -1)
+    layer.quant_method.process_weights_after_loading(layer)
+    x, positions = tokens(3, 8 * 512, loaded.device), torch.zeros(3, dtype=torch.long, device=loaded.device)
+    unturned = torch.tensor([[1.0] * 32 + [0.0] * 32], dtype=torch.float32, device=loaded.device)
+    sizes = {"n_groups": 2, "heads_per_group": 4, "nope_dim": 448, "rope_dim": 64, "o_lora_rank": 128}
+    launches.clear()
+    result = deep_gemm_fp8_o_proj(
+        x.view(3, 8, 512),
+        positions,
+        unturned,
+        layer,
+        torch.clone,
+        **sizes,
+        einsum_recipe=(1, 1, 32),
+        tma_aligned_scales=True,
+    )
+    assert error(result, torch.einsum("bhr,hdr->bhd", x.view(3, 2, -1).double(), exact).flatten(1)) < 0.04
+    assert len(launches) == 1 and set(launches) <= loaded_plans
+
+
+def test_a_quantised_router(load):
+    loaded = load(QWEN3 | {"num_experts": 64, "quantization_config": FORMATS["autoround-gptq"][0]})
+    assert "Left" not in loaded.line and kernel_of(loaded.model.model.layers[0].mlp.gate)
 
 
 def test_a_float16_model(load, launches):

@@ -26,6 +26,7 @@ from .trials import linear as trial
 USUAL_GEMM = Seam(f"{LAYERS}.utils:cuda_unquantized_gemm", "layer, x, weight, bias")
 HEAD, EMBEDDING = Seam(f"{linears.EMBEDDING}:ParallelLMHead"), Seam(f"{linears.EMBEDDING}:VocabParallelEmbedding")
 PLAIN_EMBEDDING = Seam(f"{linears.EMBEDDING}:UnquantizedEmbeddingMethod")
+COMPRESSOR = Seam("vllm.models.deepseek_v4.compressor:DeepseekV4CompressorKVScoreLinear")
 LAYOUTS = {torch.bfloat16: layouts.BF16, torch.float16: layouts.FP16}
 
 
@@ -52,11 +53,11 @@ def _apply_head(layer: Any, x: Tensor, bias: Tensor | None = None) -> Tensor:
     return gemm(layer, x, layer.weight, bias)
 
 
-def _route(layer: Any, theirs: Callable[[Tensor], Any], x: Tensor) -> Any:
+def _in_float32(layer: Any, theirs: Callable[[Tensor], Any], x: Tensor) -> Any:
     if x.dtype != torch.bfloat16:
         return theirs(x)
     logits = gemm(layer, x, layer.weight, is_wide=True)
-    return (logits, None) if layer.return_bias else logits
+    return (logits, None) if layer.return_bias and type(layer).__name__ == "GateLinear" else logits
 
 
 def _is_tied(model: Model) -> bool:
@@ -82,8 +83,10 @@ def _layers(model: Model) -> dict[str, Any]:
     } | _heads(model)
 
 
-def _is_wide_router(layer: Any) -> bool:
-    """Whether vLLM would have cuBLAS write float32 logits, with no call of the layer's method."""
+def _writes_float32(layer: Any) -> bool:
+    """Whether vLLM would have cuBLAS write float32, with no call of the layer's method. V4's compressor does too."""
+    if COMPRESSOR.is_class_of(layer):
+        return Seam(f"{COMPRESSOR.target}.forward", sources=("3c743fdbac40",)).exists()
     return type(layer).__name__ == "GateLinear" and bool(layer.allow_cublas_router_gemm)
 
 
@@ -93,7 +96,7 @@ def _calls_its_method(layer: Any) -> bool:
         return not layer.allow_ll_bf16_gemm
     if name == "DeepSeekV2FusedQkvAProjLinear":
         return not getattr(layer, "_use_min_latency_gemm", True)
-    return linears.is_head(layer) or type(layer).forward.__module__ == linears.LINEAR
+    return linears.is_head(layer) or _writes_float32(layer) or type(layer).forward.__module__ == linears.LINEAR
 
 
 def described(layer: Any) -> Weight:
@@ -117,7 +120,7 @@ def _why_not(model: Model, layer: Any) -> str | None:
         linears.why_backend_is_named(model)
         or first({own_kernels: not is_embedding and method._gemm_impl not in (USUAL_GEMM.find(), gemm)})
         or linears.load_kernels(
-            model, layer, described(layer), out_dtype=torch.float32 if _is_wide_router(layer) else None
+            model, layer, described(layer), out_dtype=torch.float32 if _writes_float32(layer) else None
         )
     )
 
@@ -127,8 +130,8 @@ def _move(layer: Any) -> None:
         seams.replace(layer.quant_method, apply=_apply_head)
         return
     seams.replace(layer.quant_method, _gemm_impl=gemm)
-    if _is_wide_router(layer):
-        layer.forward = partial(_route, layer, layer.forward)
+    if _writes_float32(layer):
+        layer.forward = partial(_in_float32, layer, layer.forward)
 
 
 def is_taken(layer: Any) -> bool:

@@ -23,7 +23,7 @@ from ..layers import has_whole_blocks
 from ..parts import Part, Trial, first, named_backend
 from ..seams import Options, Seam
 from . import linear_kernels, quantisation
-from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder
+from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder, size_of
 from .linear_kernels import Kernel, SharedFp8Kernel, SharedNvfp4Kernel, kernel_of
 from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
@@ -85,11 +85,6 @@ def is_head(layer: Any) -> bool:
     return not isinstance(layer, LAYER_OPTIONS.kind.find())
 
 
-def _size(layer: Any) -> tuple[int, int]:
-    """This rank's N and K."""
-    return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
-
-
 def load_kernels(model: Model, layer: Any, weight: Weight, **options: Any) -> str | None:
     """For a weight on the meta device. Whether a layer's bias reaches the kernel depends on the rank and the model."""
     x = torch.empty((1, FORMATS[weight.format].size(weight.values)[1]), dtype=model.dtype, device="meta")
@@ -122,7 +117,7 @@ def _described(layer: Any, adapter: LinearAdapter, layout: Layout) -> Weight:
     if adapter.makes is None:
         tensors = {name: _on_meta(getattr(layer, name)) for name in layout.names}
         return linear_kernels.as_weight(layout, tensors, layer.output_partition_sizes)
-    weight = adapter.makes.for_tokens(layer.params_dtype).on_meta(_size(layer))
+    weight = adapter.makes.for_tokens(layer.params_dtype).on_meta(size_of(layer))
     if weight.scales is not None and FORMATS[layout.format].is_integer:
         return replace(weight, scales=weight.scales.to(layer.params_dtype))
     return weight
@@ -175,7 +170,7 @@ def _kernel(model: Model, layer: Any, adapter: LinearAdapter) -> Kernel | str:
     ):
         return reason
 
-    weight, (n, k), is_online = _described(layer, adapter, layout), _size(layer), adapter.makes is not None
+    weight, (n, k), is_online = _described(layer, adapter, layout), size_of(layer), adapter.makes is not None
     theirs = getattr(method, adapter.member) if adapter.member else None
     name, gpu = type(theirs).__name__, runtime.runtime_for(runtime.current_device()).gpu
     # With two kernels, a row's result would depend on the size of its batch.
@@ -247,7 +242,7 @@ def _take_and_watch(model: Model, layer: Any) -> None:
     kernel, method = kernel_of(layer), layer.quant_method
     # vLLM checks a weight that it requantises itself.
     if kernel and kernel.is_online and _must_load(model, layer) and method.requantization_source is None:
-        n, k = _size(layer)
+        n, k = size_of(layer)
         rows = layer.num_org_embeddings_per_partition if is_head(layer) else n - getattr(layer, "padding_size", 0)
         quantise = method.process_weights_after_loading
         method.process_weights_after_loading = partial(_once_it_is_whole, layer.prefix, rows * k, quantise)

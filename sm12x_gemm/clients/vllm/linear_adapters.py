@@ -51,6 +51,11 @@ def holder(layer: Any) -> Any:
     return method
 
 
+def size_of(layer: Any) -> tuple[int, int]:
+    """This rank's N and K."""
+    return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
+
+
 def _always(method: Any) -> bool:
     return True
 
@@ -71,7 +76,7 @@ def _integers(layout: Callable[[int], Layout], bits: int, group: int, layer: Any
     """A group of -1 is the whole row."""
     if bits not in (4, 8):
         return f"the weights have {bits} bits"
-    return "two ranks share a group of scales" if layer.input_size_per_partition % group else layout(bits)
+    return "two ranks share a group of scales" if size_of(layer)[1] % group else layout(bits)
 
 
 def _fp8(method: Any, layer: Any) -> Layout | str:

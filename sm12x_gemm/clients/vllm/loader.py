@@ -24,6 +24,7 @@ from . import (
     experts,
     flashmla,
     fusion,
+    grouped_linear,
     linear,
     mhc,
     mla,
@@ -37,7 +38,17 @@ from .log import say
 from .model import AFTER_READING, LOADER, Model, capability
 
 BUILD = Seam(f"{LOADER}:initialize_model")
-PARTS = (experts.PART, linear.PART, bf16_linear.PART, flashmla.PART, topk.PART, mhc.PART, mla.PART, fusion.PART)
+PARTS = (
+    experts.PART,
+    linear.PART,
+    grouped_linear.PART,
+    bf16_linear.PART,
+    flashmla.PART,
+    topk.PART,
+    mhc.PART,
+    mla.PART,
+    fusion.PART,
+)
 # Under this name the layers that were taken join the key of vLLM's compile cache.
 TAKEN = "_SM12X_GEMM_LAYERS"
 
