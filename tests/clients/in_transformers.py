@@ -9,20 +9,24 @@ import stand_ins
 import tokenizers
 import torch
 import transformers
+from expert_checkpoints import KINDS, LAYER
 from safetensors.torch import save_file
 from transformers import core_model_loading
 from transformers.integrations import accelerate
 from transformers.integrations import finegrained_fp8 as fp8
+from transformers.quantizers.quantizer_compressed_tensors import CompressedTensorsHfQuantizer
 from transformers.quantizers.quantizer_finegrained_fp8 import FineGrainedFP8HfQuantizer
 
 from sm12x_gemm import reference
 from sm12x_gemm.clients.transformers import take_over
+from sm12x_gemm.clients.vllm.trials.throwaway import Draws
 
 # Every linear weight is 128 x 128, so that one kernel serves them all.
 SIZE, EXPERTS, WORDS = 128, 4, 48
 MODEL = {"hidden_size": SIZE, "moe_intermediate_size": SIZE, "intermediate_size": SIZE, "vocab_size": WORDS}
 MODEL |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 64, "num_hidden_layers": 2}
 MODEL |= {"num_experts": EXPERTS, "num_experts_per_tok": 2, "norm_topk_prob": True, "mlp_only_layers": [0]}
+NOT_QUANTISED = "it is not quantised, or transformers has dequantised it"
 PROMPT = [3, 14, 15, 9, 26]
 
 
@@ -92,7 +96,7 @@ def test_it_generates_as_the_dequantised_model_does(load, device, launches, reco
     before = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
     done = take_over(model)
     assert len(done.taken) == 12 and "model.layers.1.mlp.experts" in done.taken
-    assert done.left == {"lm_head": "it is not quantised to FP8"} and not launches
+    assert done.left == {"lm_head": NOT_QUANTISED} and not launches
     assert before == {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
     assert take_over(model) == done
 
@@ -115,7 +119,7 @@ def test_the_example(load, checkpoints, device, capsys):
     first = int(model(torch.tensor([[3, 14]], device=device)).logits[0, -1].argmax())
     assert capsys.readouterr().out.splitlines() == [
         "sm12x_gemm runs 12 of 13 linear and expert layers.",
-        "Left to transformers: lm_head (it is not quantised to FP8).",
+        f"Left to transformers: lm_head ({NOT_QUANTISED}).",
         f"w3 w14 w{first}",
     ]
 
@@ -150,13 +154,24 @@ def test_a_grouped_linear_layer(device):
 
 def make_experts(device, block_size=(128, 128), has_gate=True, **settings):
     config = transformers.Qwen3MoeConfig(**MODEL | settings)
-    return fp8.FP8Experts(config, block_size, has_gate=has_gate).to(device)
+    layer = fp8.FP8Experts(config, block_size, has_gate=has_gate).to(device)
+    layer.has_gate = has_gate  # a decorator has overwritten it, which transformers applies again for each model
+    return layer
 
 
-@pytest.mark.parametrize("form", ["a limit", "one scale for each matrix"])
+EXPERT_FORMS = {
+    "a limit": {"swiglu_limit": 0.5},
+    "one scale for each matrix": {"block_size": None},
+    "GELU": {"hidden_act": "gelu"},
+    "MiniMax-M3's gate": {"swiglu_alpha": 1.702, "swiglu_limit": 0.5},
+    "no gate": {"has_gate": False, "hidden_act": "relu2"},
+}
+
+
+@pytest.mark.parametrize("form", EXPERT_FORMS)
 def test_experts_equal_transformers_own_loop(form, device, monkeypatch):
-    layer = make_experts(device, swiglu_limit=0.5) if form == "a limit" else make_experts(device, block_size=None)
-    for name, rows in (("gate_up_proj", 2 * SIZE), ("down_proj", SIZE)):
+    layer = make_experts(device, **EXPERT_FORMS[form])
+    for name, rows in (("gate_up_proj", 2 * SIZE) if layer.has_gate else ("up_proj", SIZE), ("down_proj", SIZE)):
         weight = [each.to(device) for each in quantised(EXPERTS, rows, SIZE)]
         getattr(layer, name).data.copy_(weight[0])
         getattr(layer, f"{name}_scale_inv").data.copy_(weight[1])
@@ -173,6 +188,72 @@ def test_experts_equal_transformers_own_loop(form, device, monkeypatch):
     assert error(layer(x, ids, weights), exact) < 0.01
 
 
+@pytest.fixture
+def load_compressed(load, device, tmp_path):
+    """Gives a dense model whose MLP is compressed, and the same model with its values in float32."""
+
+    def load_both(kind, width=SIZE):
+        config = transformers.Qwen3Config(**MODEL | {"hidden_size": 256, "num_hidden_layers": 1})
+        config.intermediate_size, draws = width, Draws()
+        plain = transformers.Qwen3ForCausalLM(config).bfloat16().float()
+        stored = {name: tensor.bfloat16() for name, tensor in plain.state_dict().items() if ".mlp." not in name}
+        for name, layer in plain.model.layers[0].mlp.named_children():
+            if name.endswith("_proj"):
+                tensors, exact = KINDS[kind].module(draws, *layer.weight.shape)
+                layer.weight.data.copy_(exact)
+                stored |= {f"{LAYER}mlp.{name}.{key}": torch.atleast_1d(each) for key, each in tensors.items()}
+        config.quantization_config = KINDS[kind].config | {"quantization_status": "compressed"}
+        config.save_pretrained(tmp_path)
+        save_file(stored, tmp_path / "model.safetensors", {"format": "pt"})
+        return transformers.Qwen3ForCausalLM.from_pretrained(tmp_path, dtype=torch.bfloat16, device_map=device), plain
+
+    return load_both
+
+
+def logits_error(model, plain):
+    with torch.no_grad():
+        return error(model(torch.tensor([PROMPT], device=model.device)).logits, plain(torch.tensor([PROMPT])).logits)
+
+
+@pytest.mark.parametrize(
+    "kind",
+    ["ct-fp8-tensor", "ct-fp8-rows", "ct-fp8-128", "ct-mxfp8", "ct-mxfp4", "ct-nvfp4", "ct-int4-zeros", "ct-int8"],
+)
+def test_compressed_layers_stay_compressed(load_compressed, launches, kind):
+    model, plain = load_compressed(kind)
+    before = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+    assert len((done := take_over(model)).taken) == 3 and take_over(model) == done, done
+    assert logits_error(model, plain) < 0.02 and len(launches) == 3
+    assert before == {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
+
+
+def test_a_compressed_layer_follows_its_parameters(load_compressed):
+    model, plain = load_compressed("ct-nvfp4")
+    with pytest.raises(ValueError, match="first call would dequantise it, so pass that model"):
+        take_over(model.model)
+    take_over(model)
+    scale = f"{LAYER}mlp.up_proj.weight_global_scale"
+    model.load_state_dict({scale: -model.state_dict()[scale]}, strict=False)
+    plain.model.layers[0].mlp.up_proj.weight.data.neg_()
+    assert logits_error(model, plain) < 0.02
+
+
+def test_a_compressed_layer_that_is_left_still_runs(load_compressed, launches):
+    model, plain = load_compressed("ct-fp8-a16", width=72)
+    assert "K must be a multiple of 16" in take_over(model).left[f"{LAYER}mlp.down_proj"]
+    assert logits_error(model, plain) < 0.02 and len(launches) == 2
+
+
+def test_transformers_own_layer_for_fp8_by_row(load_compressed, monkeypatch, launches):
+    """It is chosen by `use_optimized_inference`, on a GPU."""
+    monkeypatch.setattr(
+        CompressedTensorsHfQuantizer, "validate_environment", lambda self, **_: setattr(self, "use_fp8_kernel", True)
+    )
+    model, plain = load_compressed("ct-fp8-rows")
+    assert type(model.model.layers[0].mlp.up_proj).__name__ == "CompressedTensorsFP8Linear"
+    assert len(take_over(model).taken) == 3 and logits_error(model, plain) < 0.02 and len(launches) == 3
+
+
 def wrapped_linear(device):
     layer = fp8.FP8Linear(SIZE, SIZE, (128, 128)).to(device)
     layer.forward = functools.partial(layer.forward)
@@ -180,9 +261,8 @@ def wrapped_linear(device):
 
 
 REFUSALS = {
-    "neither SiLU nor": lambda device: make_experts(device, swiglu_alpha=1.702, swiglu_limit=7.0),
-    "nor tanh GELU": lambda device: make_experts(device, hidden_act="gelu"),
-    "must have a gate": lambda device: make_experts(device, has_gate=False),
+    "its gate is not SiLU": lambda device: make_experts(device, swiglu_alpha=1.5, swiglu_limit=7.0),
+    "is not squared ReLU": lambda device: make_experts(device, has_gate=False),
     # These two have scales of the shape that blocks of 128 x 128 have.
     "matrices of 224 rows": lambda device: make_experts(device, moe_intermediate_size=224),
     "blocks are 96 x 128": lambda device: fp8.FP8Linear(SIZE, 192, (96, 128)).to(device),
@@ -205,5 +285,5 @@ def test_bad_input(load):
         take_over("Qwen/Qwen3-30B-A3B-FP8")
     with pytest.raises(ValueError, match=r"model\.dtype is torch\.float32, but must be"):
         take_over(load(dtype=torch.float32))
-    with pytest.raises(ValueError, match=r"(?s)no FP8 layer.*q_proj and 12 more \(it is not quantised to FP8\)"):
+    with pytest.raises(ValueError, match=r"(?s)no quantised layer.*q_proj and 12 more \(it is not quantised"):
         take_over(load(is_fp8=False))

@@ -1,0 +1,74 @@
+"""The linear layers of a compressed-tensors checkpoint, as transformers holds them until a model's first call."""
+
+import importlib
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..ops.linear.calls import linear
+from ..weights import layouts
+from ..weights.crossing import quantize_input_for
+from ..weights.layouts import Layout
+from ..weights.weight import Weight
+from .experts import why_other_block
+
+# On the model, the hook that dequantises every layer at its first call.
+HOOK = "ct_decompress_hook"
+_KEPT = "_sm12x_weight"  # on a layer, the state of its tensors and the Weight that was made of them
+_LAYOUTS = {
+    "float-quantized": layouts.FP8,
+    "naive-quantized": layouts.FP8,
+    "mxfp8-quantized": layouts.MXFP8,
+    "mxfp4-pack-quantized": layouts.PACKED_MXFP4,
+    "nvfp4-pack-quantized": layouts.PACKED_NVFP4,
+}
+
+
+def is_compressed(layer: Any) -> bool:
+    return hasattr(layer, "quantization_scheme") and layer.quantization_status == "compressed"
+
+
+def layout_of(layer: Any) -> Layout:
+    """Raises ValueError with the reason if `linear` takes no such layer."""
+    format, weights = layer.quantization_scheme.format.value, layer.quantization_scheme.weights
+    if format == "pack-quantized" and weights.num_bits in (4, 8):
+        if hasattr(layer, "weight_g_idx"):
+            raise ValueError("its groups are not in the order of the inputs")
+        return layouts.packed_integers(weights.num_bits, not weights.symmetric)
+    if format not in _LAYOUTS or weights.type != "float" or not weights.symmetric:
+        raise ValueError(f"it is {format}, with {weights.num_bits} bits")
+    if weights.strategy == "block" and (reason := why_other_block(weights.block_structure)):
+        raise ValueError(reason)
+    return _LAYOUTS[format]
+
+
+def weight_of(layer: Any, layout: Layout) -> Weight:
+    """Unpacked zero points and scales of another type are small new tensors, and the rest are views."""
+    tensors = {name: getattr(layer, name) for name in layout.names}
+    if layout == layouts.FP8:
+        tensors["weight_scale"] = tensors["weight_scale"].float()
+    return layout.weight(tensors)
+
+
+def run(layer: Any, layout: Layout, input: Tensor) -> Tensor:
+    """The Weight is made again once a tensor has moved or been written to."""
+    tensors = [getattr(layer, name) for name in layout.names]
+    state = [(each.data_ptr(), each.is_inference() or each._version) for each in tensors]
+    known, weight = vars(layer).get(_KEPT, (None, None))
+    if known != state:
+        with torch.inference_mode(False):
+            vars(layer)[_KEPT] = state, (weight := weight_of(layer, layout))
+    quantize_input = quantize_input_for(layer.quantization_scheme.input_activations is not None)
+    return linear(input, weight, bias=layer.bias, quantize_input=quantize_input)
+
+
+def keep_compressed(model: Any, taken: list[Any]) -> None:
+    """Does at once, and to the other layers alone, what the model's hook would do at its first call."""
+    decompress = importlib.import_module("compressed_tensors.compressors").decompress_module
+    for layer in set(model.modules()).difference(taken):
+        if is_compressed(layer):
+            vars(layer).pop(_KEPT, None)
+            decompress(layer)
+    getattr(model, HOOK).remove()
+    delattr(model, HOOK)
