@@ -49,6 +49,7 @@ class FinishPlan(Plan):
     template: ClassVar[str] = "linear/linear_finish.cu"
     parameters: ClassVar[Struct] = Struct(weight=WEIGHT_FIELDS, results=STORED_FIELDS, cuts=CUT_FIELDS)
     tokens: ClassVar[None] = None
+    scales_sums: ClassVar[bool] = False
     block_m: ClassVar[int] = 8
     warps_k: ClassVar[int] = 1
 

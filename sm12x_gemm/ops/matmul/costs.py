@@ -27,8 +27,8 @@ def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs
     if plan.tokens:
         widen = costs.spread_fp4_us * (matrix.bits < plan.tokens.bits)
     elif matrix.format.is_integer:
-        more = (matrix.bits == 8 and matrix.x_type == "bf16") + matrix.zeros - plan.strided
-        widen = costs.widen_integer_us * (1 + more / 8)
+        widen = costs.widen_integer_us * (1 + (matrix.bits == 8 and matrix.x_type == "bf16") / 2 + matrix.zeros / 8)
+        widen += costs.widen_rounded_us * (matrix.bits == 4) * (2 - plan.strided - plan.scales_sums) / 2
     elif matrix.bits == 4:
         widen = costs.widen_fp4_us + costs.widen_neighbours_us * (not plan.strided)
         widen += costs.widen_mxfp4_us * (not matrix.format.has_global_scale)
@@ -37,7 +37,7 @@ def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs
     each = costs.token_mma_us + (costs.token_load_us + costs.token_reorder_us * plan.strided) / plan.tiles
     if plan.tokens:
         each *= plan.tokens.bits / 16
-    return widen + token_tiles * (each + costs.token_scale_us * (matrix.scales_sums or bool(plan.tokens)))
+    return widen + token_tiles * (each + costs.token_scale_us * (plan.scales_sums or bool(plan.tokens)))
 
 
 def _tensor_us(plan: MatmulStreamPlan | MatmulTilePlan, tokens: float, gpu: Gpu) -> float:

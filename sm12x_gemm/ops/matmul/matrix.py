@@ -60,7 +60,7 @@ class Matrix:
     def scales_sums(self) -> bool:
         """Whether its scales multiply partial sums in float32, as their product with a value would need more bits.
 
-        INT4 times a scale of the tokens' type is rounded once, which is as the checkpoint's own model has it.
+        INT4 times a scale of the tokens' type may be rounded once, as the checkpoint's own model has it.
         """
         if not self.scales or self.format.has_global_scale:
             return False
@@ -76,8 +76,12 @@ class Matrix:
     def gains_by_strided_pairs(self, tiles: int, token_tiles: int) -> bool:
         """Whether widening in another order saves a warp more instructions than reordering its tokens takes."""
         if self.type == "int4":
-            return token_tiles < tiles
+            return token_tiles <= min(tiles, 2)
         return self.type == "e2m1" and self.x_type == "bf16" and token_tiles < 2 * tiles
+
+    def scales_sums_with(self, strided: bool) -> bool:
+        """Pairs are strided beside few tokens, whose sums take fewer instructions to scale than INT4's values do."""
+        return self.scales_sums or (strided and self.type == "int4" and bool(self.scales) and self.scale_depth == 128)
 
     def __str__(self) -> str:
         return f"{self.n}x{self.k} {self.type}" + (f" {self.scales}" if self.scales else "") + " zeros" * self.zeros

@@ -48,6 +48,10 @@ class MatmulStreamPlan(Plan):
         return self.matrix.gains_by_strided_pairs(self.tiles, self.token_tiles)
 
     @property
+    def scales_sums(self) -> bool:
+        return self.matrix.scales_sums_with(self.strided)
+
+    @property
     def trips(self) -> int:
         return ceil_div(self.matrix.row_bytes, self.warps_k * self.trip_bytes)
 

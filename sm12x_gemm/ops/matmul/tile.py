@@ -47,6 +47,10 @@ class MatmulTilePlan(Plan):
         return "block_scaled_mma" if self.tokens else "widening_mma"
 
     @property
+    def scales_sums(self) -> bool:
+        return self.matrix.scales_sums_with(self.strided)
+
+    @property
     def warps(self) -> int:
         """The consumers."""
         return self.warps_n * self.warps_k
@@ -100,7 +104,7 @@ class MatmulTilePlan(Plan):
     def needed_registers(self) -> int:
         """A consumer thread's, roughly: its sums, the operands that the core holds beside them, and addresses."""
         held = {
-            "widening_mma": 8 + self.tiles * (26 if self.matrix.scales_sums else 18),
+            "widening_mma": 8 + self.tiles * (26 if self.scales_sums else 18),
             "widening_wgmma": 32 + 24 * self.tiles * (self.matrix.bits == 16),
             "scaling_wgmma": self.block_m // 2 + (16 if self.tokens else 40),
             "block_scaled_mma": 16 + 22 * self.tiles,

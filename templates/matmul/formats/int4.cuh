@@ -3,7 +3,7 @@
 /*% include "matmul/formats/integers.cuh" %*/
 
 struct Format : IntegerValues<X == Float::bf16 ? 143 : -1024, 8> {
-    static constexpr bool SCALES_VALUES = HAS_SCALES && !{{ plan.matrix.scales_sums }};
+    static constexpr bool SCALES_VALUES = HAS_SCALES && !{{ plan.scales_sums }};
 
     template <bool STRIDED> static DEVICE void widen_eight(u32 (&pairs)[4], const u32* words) {
 #pragma unroll
