@@ -113,7 +113,7 @@ class Adoption:
         self.level = logging.INFO
         self.watch = Watch()
         self.taken: list[str] = []  # the names of the layers
-        self.verdicts: dict[Module, Verdict] = {}  # of the first part that took a layer, or else that was offered it
+        self.verdicts: dict[Module, list[Verdict]] = {}  # of each part that a layer was offered to
         self._tried: dict[Hashable, str | None] = {}
 
     def attempt(self, step: Callable[..., _Result], *arguments: Any) -> _Result | str:
@@ -138,8 +138,7 @@ class Adoption:
             reason = why_none or self.attempt(self._take, part, model, name, layer)
             self.report.note(part.name, reason, name)
             if isinstance(layer, Module):
-                known = self.verdicts.setdefault(layer, Verdict(part.name, reason))
-                self.verdicts[layer] = Verdict(part.name, None) if known.reason and not reason else known
+                self.verdicts.setdefault(layer, []).append(Verdict(part.name, reason))
         return len(self.taken) > earlier
 
     def _take(self, part: Part, model: Any, name: str, layer: Any) -> str | None:

@@ -93,6 +93,14 @@ def compressed(**weights):
         ("mxfp4", {"quant_method": "mxfp4"}),
         ("fp8-rows", compressed(num_bits=8, strategy="channel")),
         ("nvfp4", compressed(num_bits=4, strategy="tensor_group", group_size=16)),
+        ("int4-32", compressed(type="int", num_bits=4, strategy="group", group_size=32)),
+        ("int8-rows-zeros", compressed(type="int", num_bits=8, strategy="channel", symmetric=False)),
+        ("int4", {"quant_method": "gptq", "bits": 4, "group_size": 128}),
+        ("int4-64-zeros", {"quant_method": "awq", "w_bit": 4, "q_group_size": 64}),
+        (
+            "int8",
+            {"quant_method": "auto-round", "bits": 4, "group_size": 128, "extra_config": {".*_proj": {"bits": 8}}},
+        ),
     ],
 )
 def test_a_model_in_one_format(prewarmed, sent, format, quantisation):

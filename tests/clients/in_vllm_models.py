@@ -9,6 +9,7 @@ import torch
 import vllm_models
 from vllm_checkpoints import LAYER, qwen3
 from vllm_checks import exact_qkv, experts_error, owners, qkv_error, routed, routing
+from vllm_dry_runs import forked  # noqa: F401
 from vllm_host import CARDS, envs, error
 from vllm_layers import tokens, warm_up
 from vllm_models import NIGHTLY, QWEN3, configs, load, untested, without_repacking  # noqa: F401
@@ -407,6 +408,7 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     assert not owners(loaded)
 
 
+@pytest.mark.filterwarnings("error:vLLM could not be asked")
 @pytest.mark.parametrize(
     ("name", "ranks", "said"),
     [
@@ -419,7 +421,7 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     ],
 )
 def test_prewarm_builds_all_that_a_model_and_its_trials_load(
-    load, untested, only_from_the_cache, launches, monkeypatch, tmp_path, name, ranks, said
+    load, forked, untested, only_from_the_cache, launches, monkeypatch, tmp_path, name, ranks, said
 ):
     fields = getattr(vllm_models, name, None) or qwen3(name)[0]
     (tmp_path / "prewarm.json").write_text(json.dumps(fields))

@@ -82,7 +82,9 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
         sizes.update(dict.fromkeys((getattr(indexer, name, None) for name in ("wk", "weights_proj")), 0))
         sizes[indexer.wk_weights_proj] = indexer.wk_weights_proj.weight.nbytes
     for name, module in model.modules.items():
-        size, verdict = sizes[module], adoption.verdicts.get(module, NO_PART)
+        # The first part that took it, or else the first that it was offered to.
+        verdict = min(adoption.verdicts.get(module, [NO_PART]), key=lambda each: bool(each.reason))
+        size = sizes[module]
         if verdict.reason and _calls_deep_gemm(module):
             verdict = DEEP_GEMM_CALLS
         if isinstance(module, routed):
@@ -96,7 +98,7 @@ def _as_built(model: Model, adoption: Adoption) -> Iterator[Read]:
 def reads(model: Model, adoption: Adoption) -> list[Read]:
     """For a model that is built and has yet to load its weights. Of an embedding a token reads one row: nothing."""
     absorbed = {
-        module.kv_b_proj: adoption.verdicts.get(module)
+        module.kv_b_proj: adoption.verdicts.get(module, [])
         for module in model.modules.values()
         if hasattr(module, "kv_b_proj") and hasattr(module, "impl")
     }
@@ -107,8 +109,8 @@ def reads(model: Model, adoption: Adoption) -> list[Read]:
         is_widened = getattr(layer, "is_bmm", False) and linear.format_name(layer) == "MXFP8" and capability()[0] != 10
         if layer not in absorbed and not is_widened:
             return read
-        verdict, size = absorbed.get(layer), 2 * layer.input_size * layer.output_size_per_partition
-        return Read(read.name, layer, "absorbed", size, verdict if verdict and verdict.part == "mla" else ABSORBED)
+        verdict = next((each for each in absorbed.get(layer, ()) if each.part == "mla"), ABSORBED)
+        return Read(read.name, layer, "absorbed", 2 * layer.input_size * layer.output_size_per_partition, verdict)
 
     return [as_decoded(read) for read in _as_built(model, adoption)]
 

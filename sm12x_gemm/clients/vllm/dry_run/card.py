@@ -4,6 +4,7 @@ import importlib
 import importlib.abc
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -142,6 +143,8 @@ class _Operations(torch._ops._OpNamespace):
     def __getattr__(self, name: str) -> Any:
         if name in QUERIES:
             return QUERIES[name]
+        with suppress(AttributeError):
+            return super().__getattr__(name)
         if not name.startswith("__") and name not in self.declared:
             self.declared.add(name)  # torch looks the name up again as it defines it
             for overload in (name, f"{name}.out"):
@@ -151,11 +154,11 @@ class _Operations(torch._ops._OpNamespace):
 
 def _without_a_driver() -> None:
     """vLLM's compiled modules link against the driver, so on a machine with none they cannot be imported."""
-    try:
+    with suppress(ImportError):
         importlib.import_module(EXTENSIONS[0])
-    except ImportError:
+    if not hasattr(torch.ops._C, "rotary_embedding"):
         for name in EXTENSIONS:
-            sys.modules[name] = ModuleType(name)
+            sys.modules.setdefault(name, ModuleType(name))
         for name in ("_C", "_moe_C", "_flashkda_C"):
             setattr(torch.ops, name, _Operations(name))
 
@@ -173,11 +176,14 @@ def _claim_in_vllm(gpu: Gpu) -> None:
         "is_confidential_compute": False,
     }
     members = {name: staticmethod(_always(value)) for name, value in answers.items()}
-    vars(platforms)["_current_platform"] = type("CudaPlatform", (cuda.CudaPlatformBase,), members)()
+    kind = type("CudaPlatform", (cuda.CudaPlatformBase,), members)
+    # Modules that have imported the platform by name keep that object, so it changes its class.
+    platform = vars(platforms)["_current_platform"] = platforms._current_platform or kind()
+    platform.__class__ = kind
 
 
 def claim(gpu: Gpu) -> DryRuntime:
-    """For the rest of the process. Nothing of vLLM's may have been imported."""
+    """For the rest of the process. Call it before vLLM is imported, which asks about the card as it loads."""
     dry = runtime.runtimes[DEVICE] = runtime.runtimes[META] = DryRuntime(gpu)
     vars(runtime)["current_device"] = _always(DEVICE)
     importlib.import_module("vllm")

@@ -86,7 +86,9 @@ def _configuration(question: Question) -> Any:
     usage = importlib.import_module("vllm.usage.usage_lib").UsageContext.OPENAI_API_SERVER
     inspection = Seam("vllm.model_executor.models.registry:_run_in_subprocess", hook=_inspect_here)
     with _step("vLLM refuses this model with these flags"), seams.hooked(inspection):
-        return arguments.create_engine_config(usage)
+        config = arguments.create_engine_config(usage)
+    config.kernel_config.enable_jit_warmup = False  # layers would import compilers, to queue their kernels
+    return config
 
 
 @contextmanager
