@@ -87,17 +87,13 @@ def _options(layer: Any, quantize_input: Any) -> dict[str, Any]:
     }
 
 
-def moe_arguments(layer: Any, loaded: bool = True) -> dict[str, Any] | None:
+def moe_arguments(layer: Any) -> dict[str, Any] | None:
     """The arguments of `moe`, but for the tokens and their routing, for a RoutedExperts. None if it is not taken.
 
-    Ask at each call, because a reload may replace the tensors. With `loaded` False, they only have the shapes and types
-    that a survey needs, and a layer that vLLM has yet to quantise gives None.
+    Ask at each call, because a reload may replace the tensors.
     """
     taken = getattr(layer.quant_method, "on_moe", None)
-    if taken is None or (not loaded and _is_online(layer)):
-        return None
-    weights = (experts.loaded_weights if loaded else experts.unloaded_weights)(layer, taken.layout)
-    return weights | _options(layer, taken.quantize_input)
+    return taken and experts.loaded_weights(layer, taken.layout) | _options(layer, taken.quantize_input)
 
 
 def _adapter(layer: Any) -> Adapter | None:
@@ -211,23 +207,35 @@ def _why_padding_stays(layer: Any, adapter: Adapter) -> str | None:
     return "vLLM pads the experts" if by_the_model or is_needed else None
 
 
-def _load_kernels(model: Model, layer: Any, adapter: Adapter, quantize_input: Any) -> str | None:
+def _described(model: Model, layer: Any, adapter: Adapter, quantize_input: Any) -> list[dict[str, Any]]:
     """For every rank's width, so that all ranks decide alike and one rank's kernels are enough to prewarm."""
     config, options = layer.moe_config, _options(layer, quantize_input)
     count, hidden = config.num_local_experts, config.hidden_dim_unpadded
-    x = torch.empty((1, hidden), dtype=model.dtype, device="meta")
+    on_meta = partial(torch.empty, dtype=model.dtype, device="meta")
 
     def arguments_for(width: int) -> dict[str, Any]:
         if not adapter.scheme:
             return experts.unloaded_weights(layer, _layout(layer, adapter)) | options
         shapes = {"w13": (count, config.w13_num_shards * width, hidden), "w2": (count, hidden, width)}
-        biases = {f"{half}_bias": x.new_empty(shape[:2]) for half, shape in shapes.items() if config.has_bias}
+        biases = {f"{half}_bias": on_meta(shape[:2]) for half, shape in shapes.items() if config.has_bias}
         return {half: adapter.scheme.on_meta(shape) for half, shape in shapes.items()} | options | biases
 
-    def run(*inputs: Tensor) -> None:
-        for width in dict.fromkeys(expert_sizes.widths(layer)):
-            _run(tree_map_only(Tensor, lambda each: each.to("meta"), arguments_for(width)), *inputs)
+    every = map(arguments_for, dict.fromkeys(expert_sizes.widths(layer)))
+    return [tree_map_only(Tensor, lambda each: each.to("meta"), arguments) for arguments in every]
 
+
+def described_arguments(model: Model, layer: Any) -> list[dict[str, Any]]:
+    """`moe_arguments` of a taken layer on each rank, on the meta device: for surveys before it is loaded."""
+    taken = layer.quant_method.on_moe
+    return _described(model, layer, taken.adapter, taken.quantize_input)
+
+
+def _load_kernels(model: Model, layer: Any, adapter: Adapter, quantize_input: Any) -> str | None:
+    def run(*inputs: Tensor) -> None:
+        for arguments in _described(model, layer, adapter, quantize_input):
+            _run(arguments, *inputs)
+
+    x = torch.empty((1, layer.moe_config.hidden_dim_unpadded), dtype=model.dtype, device="meta")
     return kernels.load_experts(run, x, layer.top_k)
 
 
