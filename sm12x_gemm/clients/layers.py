@@ -1,7 +1,6 @@
 """What the engines' layers have in common, since both engines give their parameters the same names."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,15 +10,6 @@ from ..base.formats import FEW_TOKENS
 BLOCK = 128  # the side of a block of FP8 scales
 # A DeepSeek V4 layer's parameters for the hyper-connections around each of its sublayers.
 MHC_PARAMETERS = {name: tuple(f"hc_{name}_{each}" for each in ("fn", "scale", "base")) for name in ("attn", "ffn")}
-
-
-def expert_weights(layer: Any, endings: tuple[str, ...]) -> tuple[Any, Any]:
-    """The two weights of `moe`, from the parameters whose names are "w13_" and "w2_" with each of `endings`.
-
-    Look them up at each call, because a reload may replace them.
-    """
-    w13, w2 = (tuple(getattr(layer, f"{half}_{ending}") for ending in endings) for half in ("w13", "w2"))
-    return (w13, w2) if len(endings) > 1 else (w13[0], w2[0])
 
 
 def has_whole_blocks(block: Sequence[int] | None) -> bool:

@@ -262,6 +262,22 @@ def test_v41s_grouped_weight_stays_in_fp8(load, without_repacking, loaded_plans,
     assert len(launches) == 1 and set(launches) <= loaded_plans
 
 
+def test_a_weight_that_vllm_widens_as_it_loads(load, launches, monkeypatch):
+    """GLM-5.3 has that done to its attention's projections."""
+    from vllm.model_executor.layers.quantization.dequant_linear import DequantLinearMethod
+    from vllm.model_executor.models.qwen3 import Qwen3Attention
+
+    def build(attention, *arguments, build=Qwen3Attention.__init__, **options):
+        build(attention, *arguments, **options)
+        DequantLinearMethod.wrap(attention.qkv_proj)
+
+    monkeypatch.setattr(Qwen3Attention, "__init__", build)
+    fields, checkpoint, exact = dense("fp8-blocks")
+    loaded = load(fields, checkpoint)
+    assert linear.format_name(module(loaded, "self_attn.qkv_proj")) == "bf16" and "Left" not in loaded.line
+    assert call_error(loaded, exact) < 4e-3 and len(launches) == 1
+
+
 def test_a_quantised_router(load):
     loaded = load(QWEN3 | {"num_experts": 64, "quantization_config": FORMATS["autoround-gptq"][0]})
     assert "Left" not in loaded.line and kernel_of(loaded.model.model.layers[0].mlp.gate)

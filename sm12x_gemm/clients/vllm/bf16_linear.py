@@ -20,6 +20,7 @@ from ..layers import is_small_bf16_call
 from ..parts import Part, Trial, first
 from ..seams import Seam
 from . import linear as linears
+from .linear_adapters import holder, loaded_dtype
 from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
 
@@ -79,7 +80,7 @@ def _layers(model: Model) -> dict[str, Any]:
         name: layer
         for name, layer in linears.layers_with_a_method(model).items()
         # A convolution keeps its weight in a linear layer that is never called.
-        if isinstance(layer.quant_method, plain) and not linears.is_head(layer) and layer.weight.dim() == 2
+        if isinstance(holder(layer), plain) and not linears.is_head(layer) and layer.weight.dim() == 2
     } | _heads(model)
 
 
@@ -100,11 +101,11 @@ def _calls_its_method(layer: Any) -> bool:
 
 
 def described(layer: Any) -> Weight:
-    return SCHEMES[LAYOUTS[layer.weight.dtype].format].on_meta(layer.weight.shape)
+    return SCHEMES[LAYOUTS[loaded_dtype(layer)].format].on_meta(layer.weight.shape)
 
 
 def _why_not(model: Model, layer: Any) -> str | None:
-    method, own_kernels, dtype = layer.quant_method, "the layer has kernels of its own", layer.weight.dtype
+    method, own_kernels, dtype = holder(layer), "the layer has kernels of its own", loaded_dtype(layer)
     is_embedding, head_dtype = type(method) is PLAIN_EMBEDDING.find(), model.model_config.head_dtype
     if reason := model.why_base_weights_stay or first(
         {
@@ -126,30 +127,31 @@ def _why_not(model: Model, layer: Any) -> str | None:
 
 
 def _move(layer: Any) -> None:
-    if isinstance(layer.quant_method, PLAIN_EMBEDDING.find()):
-        seams.replace(layer.quant_method, apply=_apply_head)
+    if isinstance(holder(layer), PLAIN_EMBEDDING.find()):
+        seams.replace(holder(layer), apply=_apply_head)
         return
-    seams.replace(layer.quant_method, _gemm_impl=gemm)
+    seams.replace(holder(layer), _gemm_impl=gemm)
     if _writes_float32(layer):
         layer.forward = partial(_in_float32, layer, layer.forward)
 
 
 def is_taken(layer: Any) -> bool:
-    method = layer.quant_method
+    method = holder(layer)
     return getattr(method, "_gemm_impl", None) is gemm or vars(method).get("apply") is _apply_head
 
 
 def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
     """A draft, or a model whose code has not been read, may build layers that it neither loads nor calls."""
     is_idle = linears.is_head(layer) and (_is_tied(model) or model.model_config.runner_type != "generate")
-    if model.is_draft or model.why_unread or is_idle:
+    # A weight that vLLM widens is loaded in whichever type the checkpoint has.
+    if model.is_draft or model.why_unread or is_idle or holder(layer) is not layer.quant_method:
         return ()
     return linears.expected_tensors(model, name, layer, ["weight"])
 
 
 def _trial(model: Model, layer: Any) -> Trial:
     linears.require_known_options(model, layer)
-    run = partial(trial.run, model, layer, LAYOUTS[layer.weight.dtype], described, _move)
+    run = partial(trial.run, model, layer, LAYOUTS[loaded_dtype(layer)], described, _move)
     return Trial(linears.UNQUANTISED, run, trial.class_for(layer), partial(trial.load, model, layer, False, _why_not))
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ...base.formats import FEW_TOKENS
+from ...ops.gemm.problem import MAX_M
 from ...ops.linear.calls import linear
 from ...ops.matmul.activation import Activation
 from ...ops.matmul.norm import Norm
@@ -73,6 +74,10 @@ class Readers:
         """By the layers that give them."""
         raise NotImplementedError
 
+    def survey(self, x: Tensor, norm: Norm | None) -> None:
+        """Makes each call that `results` and what follows it may make."""
+        raise NotImplementedError
+
     def collect(self, layer: Any, x: Any) -> Tensor | None:
         if self.ahead is None or self.ahead[0] is not x:
             return None
@@ -97,6 +102,11 @@ class Projections(Readers):
 
     def results(self, x: Tensor, rows: int, norm: Norm | None) -> dict[Any, Tensor]:
         return self.run(x, self.products if rows <= FEW_TOKENS and self.wants_all() else [self.first], norm)
+
+    def survey(self, x: Tensor, norm: Norm | None) -> None:
+        self.run(x, self.products, norm)
+        if norm:
+            self.run(x, [self.first], norm)
 
     @staticmethod
     def run(x: Tensor, products: Sequence[Product], norm: Norm | None) -> dict[Any, Tensor]:
@@ -142,6 +152,12 @@ class Mlp(Readers):
             return self.down(hidden, input_activation=self.activation, swiglu_limit=self.limit)
         result: Tensor = self.down.layer.quant_method.apply(self.down.layer, hidden)
         return result
+
+    def survey(self, x: Tensor, norm: Norm | None) -> None:
+        for rows in (1, MAX_M):
+            hidden = self.results(x, rows, norm)[self.first.layer]
+            if self._gates_late(rows):
+                self.finish(hidden)
 
     def _this_ranks(self, x: Any, bias: None) -> Tensor:
         gate_up, down = self.first.layer, self.down.layer

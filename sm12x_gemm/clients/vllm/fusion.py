@@ -59,7 +59,7 @@ V32_READ = (
 Fusion = Mlp | Projections | NormBefore
 
 
-def _product(layer: Any) -> Product | None:
+def product_of(layer: Any) -> Product | None:
     """None unless a part has taken the layer, and its forward pass is the product alone."""
     if layer is None or getattr(layer, "gather_output", False) or layer.skip_bias_add:
         return None
@@ -73,7 +73,7 @@ def _product(layer: Any) -> Product | None:
     return Product(layer, None, bf16_linear.described(layer), inf) if bf16_linear.is_taken(layer) else None
 
 
-def _gate(act: Any) -> tuple[Activation, float | None] | None:
+def gate_of(act: Any) -> tuple[Activation, float | None] | None:
     kind = type(act).__name__
     if kind == "SiluAndMulWithClamp":
         return ("silu", act.swiglu_limit) if (act.alpha, act.beta) == (1, 0) else None
@@ -87,11 +87,11 @@ def _mlp(module: Any) -> Mlp | None:
     gate_up, down, act = map(children.get, ("gate_up_proj", "down_proj", "act_fn"))
     act = getattr(act, "act", act)  # the backend for transformers wraps it
     kinds = type(gate_up).__name__, type(down).__name__
-    if kinds != ("MergedColumnParallelLinear", "RowParallelLinear") or not (gate := _gate(act)):
+    if kinds != ("MergedColumnParallelLinear", "RowParallelLinear") or not (gate := gate_of(act)):
         return None
     assert gate_up is not None and down is not None
     is_plain = down.bias is None and down.input_is_parallel and gate_up.input_size == down.output_size
-    products = _product(gate_up), _product(down)
+    products = product_of(gate_up), product_of(down)
     is_halved = gate_up.output_partition_sizes == [down.input_size_per_partition] * 2
     return (
         Mlp(module, products[0], products[1], act, *gate)
@@ -109,7 +109,7 @@ def _is_read(module: Any) -> bool:
 
 
 def _projections(*layers: Any, wants_all: Callable[[], bool] = lambda: True) -> Projections | None:
-    products = [_product(each) for each in layers]
+    products = [product_of(each) for each in layers]
     return Projections([each for each in products if each], wants_all) if products[0] else None
 
 
@@ -145,20 +145,12 @@ def _layers(model: Model) -> dict[str, Any]:
     return {name: module for name, module in reversed(model.modules.items()) if _fusions(module)}
 
 
-def _survey(model: Model, fusion: Fusion) -> None:
-    """Makes each call that the fusion may make, on the meta device."""
-    readers = fusion.readers if isinstance(fusion, NormBefore) else fusion
-    x = torch.empty((1, readers.first.layer.input_size), dtype=model.dtype, device="meta")
-    norm = fusion.stage(x, x) if isinstance(fusion, NormBefore) else None
-    if isinstance(readers, Projections):
-        # A decode step may have the first layer alone, and a prefill always has.
-        for products in (readers.products, *[readers.products[:1]] * bool(norm)):
-            readers.run(x, products, norm)
-        return
-    for rows in (1, 1 << 30):
-        hidden = readers.results(x, rows, norm)[readers.first.layer]
-        if hidden.shape[-1] > readers.width:
-            readers.finish(hidden)
+def _survey(model: Model, module: Any) -> None:
+    """Makes each call that the module's fusions may make, on the meta device."""
+    for fusion in _fusions(module):
+        readers = fusion.readers if isinstance(fusion, NormBefore) else fusion
+        x = torch.empty((1, readers.first.layer.input_size), dtype=model.dtype, device="meta")
+        readers.survey(x, fusion.stage(x, x) if isinstance(fusion, NormBefore) else None)
 
 
 def _why_not(model: Model, module: Any) -> str | None:
@@ -177,7 +169,7 @@ def _why_not(model: Model, module: Any) -> str | None:
                 UNREAD: not _is_read(module),
             }
         )
-        or kernels.load_call(lambda: [_survey(model, each) for each in _fusions(module)])
+        or kernels.load_call(partial(_survey, model, module))
     )
 
 
@@ -195,26 +187,32 @@ def _take(model: Model, module: Any) -> None:
             net.forward_cuda = partial(_on_one_stream, net, net.forward_cuda, net._ba_stream)
 
 
+def try_norm(model: Model, fusion: NormBefore) -> list[tuple[Tensor, Tensor]]:
+    """What a copy of vLLM's norm gives, beside what ours would."""
+    draws, device = throwaway.Draws(), runtime.current_device()
+    x, residual, weight = (draws.normal(rows, len(fusion.module.weight)).to(model.dtype) for rows in (3, 3, 1))
+    norm = copy.copy(fusion.module)
+    norm._parameters = {"weight": torch.nn.Parameter(weight[0].to(device), requires_grad=False)}
+    run = norm.forward_cuda if hasattr(norm, "forward_cuda") else norm.forward
+    normed, total = run(x.to(device, copy=True), residual.to(device, copy=True))
+    stage = Norm(weight[0], norm.variance_epsilon, offset=fusion.offset, residual=residual)
+    return [(normed, stages.normed(x, stage)), (total, x + residual)]
+
+
 def _try(model: Model, module: Any) -> Iterator[tuple[Tensor, Tensor]]:
     """The products have had their trials, and the code between them is known. What remains is vLLM's gate or norm."""
-    draws, device = throwaway.Draws(), runtime.current_device()
     for fusion in _fusions(module):
         if isinstance(fusion, Mlp):
-            x = (draws.tokens(2.0 * (fusion.limit or 1))).to(model.dtype)
-            yield fusion.act.forward_cuda(x.to(device)), stages.activated(x.double(), fusion.activation, fusion.limit)
+            x = throwaway.Draws().tokens(2.0 * (fusion.limit or 1)).to(model.dtype)
+            gated = fusion.act.forward_cuda(x.to(runtime.current_device()))
+            yield gated, stages.activated(x.double(), fusion.activation, fusion.limit)
         elif isinstance(fusion, NormBefore):
-            x, residual, weight = (draws.normal(rows, len(fusion.module.weight)).to(model.dtype) for rows in (3, 3, 1))
-            norm = copy.copy(fusion.module)
-            norm._parameters = {"weight": torch.nn.Parameter(weight[0].to(device), requires_grad=False)}
-            run = norm.forward_cuda if hasattr(norm, "forward_cuda") else norm.forward
-            normed, total = run(x.to(device, copy=True), residual.to(device, copy=True))
-            stage = Norm(weight[0], norm.variance_epsilon, offset=fusion.offset, residual=residual)
-            yield from ((normed, stages.normed(x, stage)), (total, x + residual))
+            yield from try_norm(model, fusion)
 
 
 def _trial(model: Model, module: Any) -> Trial:
     kind = type(module)
-    variant = tuple(getattr(each, "activation", type(each)) for each in _fusions(module))
+    variant = tuple(getattr(each, "activation", type(each).__name__) for each in _fusions(module))
     return Trial(Seam(f"{kind.__module__}:{kind.__qualname__}"), partial(_try, model, module), variant)
 
 

@@ -23,7 +23,7 @@ from ..layers import has_whole_blocks
 from ..parts import Part, Trial, first, named_backend
 from ..seams import Options, Seam
 from . import linear_kernels, quantisation
-from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder, size_of
+from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder, loaded_dtype, size_of
 from .linear_kernels import Kernel, SharedFp8Kernel, SharedNvfp4Kernel, kernel_of
 from .model import AFTER_READING, LAYERS, Model, variable
 from .trials import linear as trial
@@ -103,7 +103,7 @@ def expected_tensors(
     if not _must_load(model, layer):
         return ()
     widths, padding = layer.output_partition_sizes, 0
-    if not is_head(layer) and getattr(layer, "padding_size", 0):
+    if not is_head(layer) and getattr(layer, "padding_size", None):
         *widths, padding = widths  # vLLM adds it as a last part, which no checkpoint holds
     bias = ["bias"] * (getattr(layer, "bias", None) is not None)
     return missing.of_linear(model.root, name, layer, [*parameters, *bias], widths, padding, by_column)
@@ -134,12 +134,14 @@ def format_name(layer: Any) -> str:
     if held := _held(layer):
         return held[1].name
     if (name := type(holder(layer)).__name__).startswith("Unquantized"):
-        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(layer.weight.dtype, "float32")
+        return {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(loaded_dtype(layer), "float32")
     return name
 
 
 def stored_bytes(layer: Any) -> int:
     """What a call reads of this layer. Ask before it is loaded, when a weight may have yet to be quantised."""
+    if isinstance(holder(layer), UNQUANTISED.find()):
+        return int(layer.weight.numel() * loaded_dtype(layer).itemsize)
     if (held := _held(layer)) is None:
         return sum(each.nbytes for each in layer.parameters(recurse=False))
     weight = _described(layer, *held)
@@ -250,9 +252,7 @@ def _take_and_watch(model: Model, layer: Any) -> None:
 
 def _layers(model: Model) -> dict[str, Any]:
     plain = UNQUANTISED.find()
-    return {
-        name: each for name, each in layers_with_a_method(model).items() if not isinstance(each.quant_method, plain)
-    }
+    return {name: each for name, each in layers_with_a_method(model).items() if not isinstance(holder(each), plain)}
 
 
 def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
@@ -278,7 +278,7 @@ def _trial(model: Model, layer: Any) -> Trial:
     if getattr(method, "requantization_source", None) is not None:
         raise seams.ChangedSeamError("requantising has no trial for an untested release")
     quantisation.require_known_tensors(layer, (*kernel.layout.names, *IDLE_TENSORS))
-    variant = trial.class_for(layer), type(kernel), kernel.layout, kernel.quantize_input
+    variant = trial.class_for(layer), type(kernel).__name__, kernel.layout, kernel.quantize_input
     describe = partial(_described, adapter=adapter, layout=kernel.layout)
     run = partial(trial.run, model, layer, kernel.layout, describe, partial(take, model))
     return Trial(adapter.method, run, variant, partial(trial.load, model, layer, True, why_not))

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ...base.formats import MXFP4_SCALES
 from ...weights import layouts
 from ...weights.formats import FORMATS
@@ -11,12 +13,14 @@ from ...weights.layouts import Layout
 from ...weights.schemes import SCHEMES, Scheme
 from ..adapters import Adapter
 from ..layers import why_other_blocks
+from ..rows import always, gptq, never, only
 from ..seams import Options, Seam
 from . import quantisation
 from .model import LAYERS
 
 QUANTISATION = f"{LAYERS}.quantization"
 COMPRESSED = Seam(f"{QUANTISATION}.compressed_tensors.compressed_tensors:CompressedTensorsLinearMethod")
+WIDENING = Seam(f"{QUANTISATION}.dequant_linear:DequantLinearMethod")
 AUTO_ROUND = Seam(f"{QUANTISATION}.inc.inc_linear:INCLinearMethod")
 
 # vLLM keeps these two as a [K, N] view once they are loaded, and so do we, for the models that look.
@@ -42,8 +46,10 @@ class LinearAdapter(Adapter):
 
 
 def holder(layer: Any) -> Any:
-    """The object that a row of the table describes. compressed-tensors and AutoRound only pass each call on to it."""
+    """The object that a row of the table describes. Three of vLLM's methods only pass each call on to it."""
     method = layer.quant_method
+    if WIDENING.is_class_of(method):
+        return method.bf16_method  # the weight has 16 bits once it is loaded
     if COMPRESSED.is_class_of(method):
         return layer.scheme
     if AUTO_ROUND.is_class_of(method):
@@ -51,32 +57,26 @@ def holder(layer: Any) -> Any:
     return method
 
 
+def loaded_dtype(layer: Any) -> torch.dtype:
+    """That of an unquantised layer's weight."""
+    dtype: torch.dtype = layer.params_dtype if WIDENING.is_class_of(layer.quant_method) else layer.weight.dtype
+    return dtype
+
+
 def size_of(layer: Any) -> tuple[int, int]:
     """This rank's N and K."""
     return sum(layer.output_partition_sizes), getattr(layer, "input_size_per_partition", layer.input_size)
-
-
-def _always(method: Any) -> bool:
-    return True
-
-
-def _never(method: Any) -> bool:
-    return False
-
-
-def _only(layout: Layout) -> Callable[[Any, Any], Layout]:
-    return lambda method, layer: layout
 
 
 def _in_blocks(layout: Layout, layer: Any) -> Layout | str:
     return why_other_blocks(layer.weight_block_size, layer.logical_widths, FORMATS["fp8"].blocks) or layout
 
 
-def _integers(layout: Callable[[int], Layout], bits: int, group: int, layer: Any) -> Layout | str:
+def _integers(layout: Layout | str, group: int, layer: Any) -> Layout | str:
     """A group of -1 is the whole row."""
-    if bits not in (4, 8):
-        return f"the weights have {bits} bits"
-    return "two ranks share a group of scales" if size_of(layer)[1] % group else layout(bits)
+    if isinstance(layout, Layout) and layout.format not in FORMATS:
+        return f"the weight is {layout.name}"
+    return "two ranks share a group of scales" if size_of(layer)[1] % group else layout
 
 
 def _fp8(method: Any, layer: Any) -> Layout | str:
@@ -90,15 +90,11 @@ def _compressed_fp8(scheme: Any, layer: Any) -> Layout | str:
 
 
 def _compressed_integers(scheme: Any, layer: Any) -> Layout | str:
-    has_zeros = not scheme.symmetric
-    return _integers(lambda bits: layouts.packed_integers(bits, has_zeros), scheme.num_bits, scheme.group_size, layer)
+    return _integers(layouts.packed_integers(scheme.num_bits, not scheme.symmetric), scheme.group_size, layer)
 
 
 def _gptq(method: Any, layer: Any) -> Layout | str:
-    config = method.quant_config
-    if config.desc_act or not config.is_sym:
-        return "of GPTQ only symmetric weights in the order of K are taken"
-    return _integers(layouts.gptq, config.weight_bits, config.group_size, layer)
+    return _integers(gptq(method, layer), method.quant_config.group_size, layer)
 
 
 def _awq(method: Any, layer: Any) -> Layout | str:
@@ -142,14 +138,14 @@ def _compressed(file: str, name: str, options: str, *fields: Any) -> LinearAdapt
 
 
 def _online(target: str, layout: Layout, scheme: Scheme, declares: Callable[[Any], bool], member: str) -> LinearAdapter:
-    return _row(f"online.{target}", _only(layout), declares, member, makes=scheme)
+    return _row(f"online.{target}", only(layout), declares, member, makes=scheme)
 
 
 def _online_head(target: str, bits: int, group: str, has_zeros: bool) -> LinearAdapter:
     """These make their kernel only once they have quantised, by calling `kernel_cls`."""
     layout = replace(layouts.packed_integers(bits, has_zeros), values="weight")
     return _online(
-        f"int{bits}:{target}", layout, SCHEMES[f"int{bits}-{group}{'-zeros' * has_zeros}"], _never, "kernel_cls"
+        f"int{bits}:{target}", layout, SCHEMES[f"int{bits}-{group}{'-zeros' * has_zeros}"], never, "kernel_cls"
     )
 
 
@@ -174,7 +170,7 @@ ADAPTERS = (
     _row(
         "fp8:Fp8LinearMethod",
         _fp8,
-        _always,
+        always,
         "fp8_linear",
         lambda method: quantisation.FP8_OPTIONS.require_known(method.quant_config),
     ),
@@ -184,28 +180,28 @@ ADAPTERS = (
         lambda method: method.spec.activation is not None,
         options=_known("modelopt:CkptCtx", "group_size scale_block_size", "ctx"),
     ),
-    _compressed("w8a8_fp8", "W8A8Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, _always, "fp8_linear"),
-    _compressed("w8a16_fp8", "W8A16Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, _never, "linear_kernel"),
-    _compressed("w4a4_nvfp4", "W4A4Fp4", "use_a16", _only(layouts.PACKED_NVFP4), lambda scheme: not scheme.use_a16),
-    _compressed("wNa16", "WNA16", "strategy num_bits group_size symmetric layer_name", _compressed_integers, _never),
+    _compressed("w8a8_fp8", "W8A8Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, always, "fp8_linear"),
+    _compressed("w8a16_fp8", "W8A16Fp8", _FP8_SCHEME_OPTIONS, _compressed_fp8, never, "linear_kernel"),
+    _compressed("w4a4_nvfp4", "W4A4Fp4", "use_a16", only(layouts.PACKED_NVFP4), lambda scheme: not scheme.use_a16),
+    _compressed("wNa16", "WNA16", "strategy num_bits group_size symmetric layer_name", _compressed_integers, never),
     _row(
         "compressed_tensors.schemes.compressed_tensors_w8a8_mxfp8:CompressedTensorsW8A8Mxfp8",
-        _only(layouts.MXFP8),
-        _always,
+        only(layouts.MXFP8),
+        always,
     ),
     # MXFP4 layers are taken only from a kernel that keeps the tokens in 16 bits.
-    _compressed("w4a4_mxfp4", "W4A4Mxfp4", "activation_quant_key", _only(layouts.PACKED_MXFP4), _never),
-    _row("auto_gptq:AutoGPTQLinearMethod", _gptq, _never, options=_GPTQ_OPTIONS),
-    _row("auto_awq:AutoAWQMarlinLinearMethod", _awq, _never, options=_AWQ_OPTIONS),
-    _row("auto_awq:AutoAWQLinearMethod", _awq, _never, None, _AWQ_OPTIONS),
-    _row("inc.schemes.inc_mxfp8_linear:INCMxfp8LinearScheme", _only(layouts.MXFP8), _always),
-    _row("inc.schemes.inc_mxfp4_linear:INCMxfp4LinearMethod", _only(layouts.PACKED_MXFP4), _never),
-    _online("fp8:Fp8PerTensorOnlineLinearMethod", FP8_BY_TENSOR, SCHEMES["fp8-tensor"], _always, "fp8_linear"),
+    _compressed("w4a4_mxfp4", "W4A4Mxfp4", "activation_quant_key", only(layouts.PACKED_MXFP4), never),
+    _row("auto_gptq:AutoGPTQLinearMethod", _gptq, never, options=_GPTQ_OPTIONS),
+    _row("auto_awq:AutoAWQMarlinLinearMethod", _awq, never, options=_AWQ_OPTIONS),
+    _row("auto_awq:AutoAWQLinearMethod", _awq, never, None, _AWQ_OPTIONS),
+    _row("inc.schemes.inc_mxfp8_linear:INCMxfp8LinearScheme", only(layouts.MXFP8), always),
+    _row("inc.schemes.inc_mxfp4_linear:INCMxfp4LinearMethod", only(layouts.PACKED_MXFP4), never),
+    _online("fp8:Fp8PerTensorOnlineLinearMethod", FP8_BY_TENSOR, SCHEMES["fp8-tensor"], always, "fp8_linear"),
     _online("fp8:Fp8PtpcOnlineLinearMethod", FP8_BY_ROW, SCHEMES["fp8-rows"], _has_activation_key, "fp8_linear"),
-    _online("fp8:Fp8PerBlockOnlineLinearMethod", layouts.FP8_BLOCKS, SCHEMES["fp8"], _always, "fp8_linear"),
-    _online("mxfp8:Mxfp8OnlineLinearMethod", layouts.MXFP8, Scheme("e4m3", MXFP4_SCALES), _always, "kernel"),
-    _online("mxfp4:Mxfp4OnlineLinearMethod", layouts.MXFP4, SCHEMES["mxfp4"], _never, "kernel"),
-    _online("nvfp4:Nvfp4WeightOnlyOnlineLinearMethod", _ONLINE_NVFP4, SCHEMES["nvfp4"], _never, "kernel"),
+    _online("fp8:Fp8PerBlockOnlineLinearMethod", layouts.FP8_BLOCKS, SCHEMES["fp8"], always, "fp8_linear"),
+    _online("mxfp8:Mxfp8OnlineLinearMethod", layouts.MXFP8, Scheme("e4m3", MXFP4_SCALES), always, "kernel"),
+    _online("mxfp4:Mxfp4OnlineLinearMethod", layouts.MXFP4, SCHEMES["mxfp4"], never, "kernel"),
+    _online("nvfp4:Nvfp4WeightOnlyOnlineLinearMethod", _ONLINE_NVFP4, SCHEMES["nvfp4"], never, "kernel"),
     _online_head("Int8PerChannelLMHeadMethod", 8, "rows", has_zeros=False),
     _online_head("Int8PerGroup32LMHeadMethod", 8, "32", has_zeros=False),
     _online_head("Int4PerGroup32AsymLMHeadMethod", 4, "32", has_zeros=True),

@@ -1,7 +1,6 @@
-"""Lets a block-FP8 linear layer be split inside its blocks, which vLLM refuses.
+"""Gives smaller blocks to a block-FP8 linear layer that is split inside its own.
 
-Such a layer is built with smaller blocks, and each of the checkpoint's scales is repeated as it loads. The weight's
-values stay exact, and the layer is also right on vLLM's own kernel for those blocks.
+The layer is then also right on vLLM's kernel for those blocks, should no part take it.
 """
 
 import inspect
@@ -9,15 +8,12 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
-
 from ...base.environment import environment
-from ...base.integers import ceil_div
 from ..layers import BLOCK, has_whole_blocks
 from ..seams import Seam
+from ..shards import linear_loader, linear_side
 from .linear_adapters import QUANTISATION
 
-SIDES = BLOCK, 64, 32
 _SCHEMES = f"{QUANTISATION}.compressed_tensors.schemes.compressed_tensors"
 _PARAMETERS = "self, layer, input_size_per_partition, output_partition_sizes, input_size, output_size, params_dtype"
 _METHODS = {
@@ -25,13 +21,6 @@ _METHODS = {
     f"{_SCHEMES}_w8a8_fp8:CompressedTensorsW8A8Fp8": "weight_loader, kwargs",
     f"{_SCHEMES}_w8a16_fp8:CompressedTensorsW8A16Fp8": "weight_loader, kwargs",
 }
-
-
-def _side(sizes: dict[str, Any]) -> int:
-    """That of the largest block in which no rank's share and no part starts, or the checkpoint's if there is none."""
-    widths, k = sizes["output_partition_sizes"], sizes["input_size_per_partition"]
-    cuts = [*(widths if sum(widths) < sizes["output_size"] else widths[:-1]), *[k] * (k < sizes["input_size"])]
-    return next((side for side in SIDES if not any(each % side for each in cuts)), BLOCK)
 
 
 def _in_blocks_of(key: Any, side: int) -> Any:
@@ -43,20 +32,14 @@ def _in_blocks_of(key: Any, side: int) -> Any:
 
 def _create_weights(create: Callable[..., None], method: Any, *arguments: Any, **options: Any) -> None:
     sizes = inspect.signature(create).bind(method, *arguments, **options).arguments
-    if not has_whole_blocks(getattr(method, "weight_block_size", None)) or (side := _side(sizes)) == BLOCK:
+    if not has_whole_blocks(getattr(method, "weight_block_size", None)) or (side := linear_side(sizes)) == BLOCK:
         return create(method, *arguments, **options)
-    load, times, columns = options["weight_loader"], BLOCK // side, ceil_div(sizes["input_size"], side)
-
-    def load_finer(param: Any, loaded_weight: Tensor, *part: Any, **named: Any) -> Any:
-        if type(param).__name__ == "BlockQuantScaleParameter":
-            loaded_weight = loaded_weight.repeat_interleave(times, 0).repeat_interleave(times, 1)[:, :columns]
-            loaded_weight = loaded_weight[: ceil_div(sizes["output_size"], side)]
-        return load(param, loaded_weight, *part, **named)
-
     method.weight_block_size = [side, side]
     for name in ("weight_quant_key", "activation_quant_key"):
         setattr(method, name, _in_blocks_of(getattr(method, name), side))
-    return create(method, *arguments, **options | {"weight_loader": load_finer})
+    return create(
+        method, *arguments, **options | {"weight_loader": linear_loader(options["weight_loader"], sizes, side)}
+    )
 
 
 def hooks(quant_config: object) -> list[Seam]:

@@ -91,7 +91,7 @@ def run(
                 parameter.weight_loader(parameter, tensor, *part)
         throwaway.finish_loading(model, layer)
 
-        kernel, pairs = kernel_of(layer), []
+        kernel, pairs = kernel_of(layer), list[tuple[Tensor, Tensor]]()
         for rows in [throwaway.TOKENS, *([kernel.most_rows + 1] if kernel and kernel.most_rows else [])]:
             x = _two_values(draws, rows, -6, 6)  # no format of tokens rounds these
             with throwaway.forward_pass(config):
