@@ -42,7 +42,7 @@ def test_a_new_argument(load):
     from vllm.model_executor.layers.indexer_topk import get_indexer_topk
 
     loaded = load(V32)
-    assert loaded.line.startswith("WARNING") and "runs moe, linear, bf16_linear, attention. Left" in loaded.line
+    assert loaded.line.startswith("WARNING") and "runs moe, linear, bf16_linear, attention, " in loaded.line
     assert "topk (vllm.model_executor.layers.indexer_topk.SparseIndexerTopk.forward_prefill takes (" in loaded.line
     assert not [target for target in seams.live if "topk" in target]
     logits, chosen = torch.randn(1, 50, device=loaded.device).float(), torch.zeros(1, 4, device=loaded.device).int()
