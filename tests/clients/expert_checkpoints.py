@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatch
 
+import pytest
 import torch
 
 from sm12x_gemm import reference
@@ -164,8 +165,18 @@ KINDS = {
 }
 
 
-def named(*patterns):
-    return [name for name in KINDS if any(fnmatch(name, pattern) for pattern in patterns)]
+def named(patterns, but=""):
+    """Each argument has shell patterns with spaces between them."""
+
+    def fits(name, some):
+        return any(fnmatch(name, pattern) for pattern in some.split())
+
+    return [name for name in KINDS if fits(name, patterns) and not fits(name, but)]
+
+
+def cases(kinds, on_gpu):
+    """Each kernel costs the simulator a build, so the kinds that fit `on_gpu` are left to a GPU."""
+    return [pytest.param(kind, marks=[pytest.mark.gpu] * (kind in named(on_gpu))) for kind in kinds]
 
 
 def experts(kind, seed=0, hidden=256, width=128, dtype=torch.bfloat16, prefix=f"{LAYER}mlp.experts", gated=True):

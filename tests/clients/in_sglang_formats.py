@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from expert_checkpoints import KINDS, LAYER, exact_result, experts, silu
+from expert_checkpoints import KINDS, LAYER, cases, exact_result, experts, silu
 from in_sglang_parts import error, routes, tokens
 from sglang_host import srt
 from sglang_models import EXPERTS, HIDDEN, WIDTH, config
@@ -18,6 +18,7 @@ BOTH = [
     *("ct-fp8-tensor", "ct-fp8-rows", "ct-fp8-128", "ct-nvfp4-a16"),
     *("ct-int4", "ct-int4-zeros", "ct-int8-rows", "gptq", "awq", "autoround-gptq"),
 ]
+REPEATS = "fp8-32 ct-fp8-tensor ct-int4 ct-int8-rows"
 
 
 def build(engine, name, kind, ranks=1, **changes):
@@ -70,7 +71,7 @@ def end_an_empty_update(engine):
     srt("model_loader.loader").DefaultModelLoader.postprocess_weights(engine.model, engine.device)
 
 
-@pytest.mark.parametrize("kind", [*BOTH, "ct-nvfp4"])
+@pytest.mark.parametrize("kind", cases([*BOTH, "ct-nvfp4"], on_gpu=REPEATS))
 def test_experts(engine, kernels, kind):
     block, at_load = build(engine, "Qwen3Moe", kind), kernels()
     assert block_error(engine, "Qwen3Moe", block, kind) < 0.01 and kernels() == at_load
@@ -78,7 +79,7 @@ def test_experts(engine, kernels, kind):
     assert not reloads(engine) or block_error(engine, "Qwen3Moe", block, kind, seed=1) < 0.01
 
 
-@pytest.mark.parametrize("kind", [*BOTH, "ct-fp8-a16", "ct-mxfp4-a16"])
+@pytest.mark.parametrize("kind", cases([*BOTH, "ct-fp8-a16", "ct-mxfp4-a16"], on_gpu=REPEATS))
 def test_linear_layers(engine, kernels, kind):
     mlp, at_load = build(engine, "Qwen3", kind), kernels()
     for seed in range(2):
@@ -122,7 +123,7 @@ def test_w4a4_layers_share_their_calls_with_sglang(engine, launches, kind):
         ("DeepseekV3", "fp8-128", 64),
         ("DeepseekV3", "ct-fp8-128", 64),
         ("Qwen3Moe", "ct-int4-zeros", 64),
-        ("Qwen3Moe", "gptq", 64),
+        pytest.param("Qwen3Moe", "gptq", 64, marks=pytest.mark.gpu),
         ("Qwen3Moe", "awq", 64),
     ],
 )

@@ -9,7 +9,7 @@ import stand_ins
 import tokenizers
 import torch
 import transformers
-from expert_checkpoints import KINDS, LAYER
+from expert_checkpoints import KINDS, LAYER, cases, named
 from safetensors.torch import save_file
 from transformers import core_model_loading
 from transformers.integrations import accelerate
@@ -216,8 +216,7 @@ def logits_error(model, plain):
 
 
 @pytest.mark.parametrize(
-    "kind",
-    ["ct-fp8-tensor", "ct-fp8-rows", "ct-fp8-128", "ct-mxfp8", "ct-mxfp4", "ct-nvfp4", "ct-int4-zeros", "ct-int8"],
+    "kind", cases(named("ct-*", but="*-a16 *-a8 ct-int4 ct-int4-32 ct-int8-rows"), on_gpu="*-tensor *-128 ct-int8")
 )
 def test_compressed_layers_stay_compressed(load_compressed, launches, kind):
     model, plain = load_compressed(kind)

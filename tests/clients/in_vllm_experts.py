@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from expert_checkpoints import KINDS, LAYER, SCHEMES, exact_result, experts, named
+from expert_checkpoints import KINDS, LAYER, SCHEMES, cases, exact_result, experts, named
 from stand_ins import ON_GPU
 from torch.nn import functional
 from vllm_checkpoints import qwen3
@@ -46,8 +46,16 @@ def _to_fp8(x, scale=None, use_per_token_if_dynamic=False):
     return (x / scale).to(torch.float8_e4m3fn), scale
 
 
+def _to_mxfp4(x):
+    """Triton's interpreter takes seconds over vLLM's."""
+    values, scales = reference.per_token_cast_to_fp4(x, True, 32)
+    return values.view(torch.uint8), scales.to(torch.float8_e8m0fnu).view(torch.uint8)
+
+
 @pytest.fixture
 def start(load, monkeypatch):
+    for name in ("online.mxfp4", "utils.mxfp4_utils") * (not ON_GPU):
+        monkeypatch.setattr(f"vllm.model_executor.layers.quantization.{name}.mxfp4_quantize", _to_mxfp4)
     monkeypatch.setattr("vllm._custom_ops.scaled_fp8_quant", _to_fp8)
     monkeypatch.setattr(ALONE, "device", torch.device("cuda" if ON_GPU else "cpu"), raising=False)
 
@@ -56,7 +64,8 @@ def start(load, monkeypatch):
         variables = ONLY_EXPERTS | {"VLLM_RELOAD_MODE": mode} | dict(variables)
         return load(fields, checkpoint, variables=variables, asks=asks, **where)
 
-    return started
+    with torch.compiler.set_stance("force_eager"):  # vLLM compiles its quantiser of blocks
+        yield started
 
 
 def runner(loaded):
@@ -107,7 +116,11 @@ def test_the_tests_checkpoints_are_packed_as_the_quantisers_pack_them():
         assert all(torch.equal(tensors[name], each) for name, each in packed.items())
 
 
-@pytest.mark.parametrize("kind", [name for name in KINDS if name not in ("fp16", "mxfp8", "ct-fp8-a16")])
+# These give a method that another kind or in_vllm_models.py has, in a way that only needs more kernels.
+REPEATS = "bf16 fp8-128 fp8-32 modelopt-nvfp4 mixed-fp8 ct-nvfp4-a16 ct-int4 ct-int4-32 ct-int8* autoround-awq"
+
+
+@pytest.mark.parametrize("kind", cases(named("*", but="fp16 mxfp8 ct-fp8-a16"), on_gpu=REPEATS))
 def test_each_format_passes_its_trial_loads_and_reloads(start, untested, loaded_plans, launches, kind):
     fields, checkpoint, exact = model(kind)
     loaded = start(kind, fields, checkpoint)
@@ -147,7 +160,7 @@ def test_a_tensor_that_the_checkpoint_lacks_stops_the_load(start, kind, name):
         start(kind, fields, checkpoint)
 
 
-@pytest.mark.parametrize("kind", ["ct-fp8-128", "ct-int4-zeros", "gptq", "awq"])
+@pytest.mark.parametrize("kind", cases(["ct-fp8-128", "ct-int4-zeros", "gptq", "awq"], on_gpu="gptq"))
 def test_a_rank_whose_columns_cut_through_blocks_of_scales(start, kind):
     fields, checkpoint, exact = model(kind)
     assert experts_error(start(kind, fields, checkpoint, ranks=2), exact, columns=slice(64, None)) < 5e-3
@@ -164,7 +177,9 @@ def test_a_rank_with_some_of_the_experts(start, kind):
     assert experts_error(start(kind, fields, checkpoint, ranks=2, ep=True), exact, experts=(2, 3)) < 5e-3
 
 
-@pytest.mark.parametrize(("kind", "width"), [("modelopt-nvfp4", 48), ("online-mxfp4", 96)])
+@pytest.mark.parametrize(
+    ("kind", "width"), [("modelopt-nvfp4", 48), pytest.param("online-mxfp4", 96, marks=pytest.mark.gpu)]
+)
 def test_a_width_that_vllm_would_pad(start, kind, width):
     fields, checkpoint, exact = model(kind, width=width)
     loaded = start(kind, fields, checkpoint)
@@ -172,7 +187,7 @@ def test_a_width_that_vllm_would_pad(start, kind, width):
     assert experts_error(loaded, exact) < 5e-3 and reload_error(loaded, kind, width=width) < 5e-3
 
 
-@pytest.mark.parametrize("kind", ["fp16", "awq"])
+@pytest.mark.parametrize("kind", cases(["fp16", "awq"], on_gpu="awq"))
 def test_a_float16_model(start, untested, kind):
     fields, checkpoint, exact = model(kind, dtype=torch.float16)
     assert experts_error(start(kind, fields, checkpoint), exact) < 5e-3
