@@ -11,13 +11,14 @@ import torch
 import sm12x_gemm
 from sm12x_gemm.base import settings
 from sm12x_gemm.base.environment import PARTS
-from sm12x_gemm.clients import kernels, missing, seams
+from sm12x_gemm.clients import experts, kernels, missing, seams
 from sm12x_gemm.clients.parts import Adoption, Part, Trial, named_backend
 from sm12x_gemm.clients.report import Flag, Report
 from sm12x_gemm.clients.seams import ChangedSeamError, Options, Seam
 from sm12x_gemm.core import build, planner, runtime
 from sm12x_gemm.ops.mhc.problem import MhcProblem
 from sm12x_gemm.ops.topk.problem import TopkProblem
+from sm12x_gemm.weights.layouts import Layout
 
 PART = Part("moe", lambda model: model, lambda model, layer: None, lambda model, layer: layer.append("taken"))
 
@@ -133,7 +134,8 @@ def test_a_part_with_no_trial_is_left_in_an_untested_release():
 
 def test_the_watch_names_each_tensor_that_was_not_written():
     layer, watch = SimpleNamespace(w13_scale=torch.zeros(3, 2), w2_scale=torch.zeros(3)), missing.Watch()
-    watch.add("moe", missing.of_experts("experts", layer, ["scale"], [4, 5, 6], ("gate", "up", "down")))
+    layout = Layout("test", "fp8", values="scale")
+    watch.add("moe", experts.expected_tensors("experts", layer, layout, [4, 5, 6], ("gate", "up", "down")))
     layer.w13_scale[:2], layer.w13_scale[2, 0], layer.w2_scale[1:] = 0, torch.nan, 1
     with pytest.raises(ValueError, match=r"lacks experts\.6\.up\.scale, experts\.4\.down\.scale, so .*DISABLE=moe"):
         watch.check()

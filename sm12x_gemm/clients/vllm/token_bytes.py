@@ -105,11 +105,12 @@ def reads(model: Model, adoption: Adoption) -> list[Read]:
 
     def as_decoded(read: Read) -> Read:
         layer = read.module
-        # DeepSeek V4.1's grouped weight stays in MXFP8 only on SM100.
-        is_widened = getattr(layer, "is_bmm", False) and linear.format_name(layer) == "MXFP8" and capability()[0] != 10
-        if layer not in absorbed and not is_widened:
+        # vLLM keeps DeepSeek V4.1's grouped weight in MXFP8 only on SM100.
+        is_grouped = getattr(layer, "is_bmm", False) and linear.format_name(layer) == "MXFP8"
+        if layer not in absorbed and not (is_grouped and read.verdict.reason and capability()[0] != 10):
             return read
         verdict = next((each for each in absorbed.get(layer, ()) if each.part == "mla"), ABSORBED)
+        verdict = read.verdict if is_grouped and read.verdict.part else verdict
         return Read(read.name, layer, "absorbed", 2 * layer.input_size * layer.output_size_per_partition, verdict)
 
     return [as_decoded(read) for read in _as_built(model, adoption)]

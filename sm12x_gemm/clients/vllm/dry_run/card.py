@@ -5,6 +5,7 @@ import importlib.abc
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -16,10 +17,12 @@ from ....base.gpus import Gpu
 from ....core import runtime
 from ....core.build import CacheMissError
 from ....core.plan import Plan, Target
+from .. import imports
 
 DEVICE, META = torch.device("cuda", 0), torch.device("meta")
 MEMORY_BYTES = 96 << 30  # vLLM chooses only its default batch sizes by this
 MOST_GPUS = 1 << 16
+HUMMING = "humming.utils.device"
 EXTENSIONS = (
     "vllm._C_stable_libtorch",
     "vllm._moe_C_stable_libtorch",
@@ -132,6 +135,16 @@ def _claim_in_torch(gpu: Gpu) -> None:
     vars(torch).update(Stream=_Idle, Event=_Idle)
 
 
+def _claim_in_humming(gpu: Gpu) -> None:
+    """Humming, one of vLLM's kernel libraries, asks the driver itself."""
+    major, minor = capability_of(gpu)
+    sizes = {"sm_count": gpu.sms, "max_smem_size": gpu.smem_bytes, "l2_cache_size": gpu.l2_mb << 20}
+    info = SimpleNamespace(
+        index=0, name=gpu.name, is_ppu=False, sm_major=major, sm_minor=minor, sm_version=10 * major + minor, **sizes
+    )
+    vars(sys.modules[HUMMING])["_get_device_info_extension"] = _always(SimpleNamespace(_DeviceInfo=_always(info)))
+
+
 class _Operations(torch._ops._OpNamespace):
     """Declares each of vLLM's operations when it is first named. A model names them as it is built, and calls none."""
 
@@ -186,6 +199,7 @@ def claim(gpu: Gpu) -> DryRuntime:
     """For the rest of the process. Call it before vLLM is imported, which asks about the card as it loads."""
     dry = runtime.runtimes[DEVICE] = runtime.runtimes[META] = DryRuntime(gpu)
     vars(runtime)["current_device"] = _always(DEVICE)
+    imports.when_imported(HUMMING, partial(_claim_in_humming, gpu))
     importlib.import_module("vllm")
     _without_a_driver()
     _claim_in_torch(gpu)

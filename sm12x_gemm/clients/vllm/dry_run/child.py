@@ -1,8 +1,11 @@
 """The child's side: it follows a worker's steps as far as the end of building the model."""
 
+import gc
 import importlib
+import os
 import pickle
 import re
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -24,6 +27,9 @@ from . import Answer, Question, card, ranks
 from .kinds import kinds
 from .savings import savings
 
+REGISTRY = "vllm.model_executor.models.registry"
+# vLLM would inspect a model's class in yet another process, so that CUDA does not start in its own.
+INSPECT_HERE = Seam(f"{REGISTRY}:_run_in_subprocess", hook=lambda theirs, inspect: inspect())
 # A model that vLLM will compile sets the compiler up as it is built, which takes seconds.
 NO_COMPILER = Seam(
     "vllm.compilation.wrapper:TorchCompileWithNoGuardsWrapper.__init__", hook=lambda *given, **named: None
@@ -71,10 +77,9 @@ def _described(error: Exception) -> str:
     return f"{type(error).__name__} in {place.name} ({Path(place.filename).name}:{place.lineno}): {error or place.line}"
 
 
-def _inspect_here(theirs: object, inspect: Callable[[], object]) -> object:
-    """vLLM would inspect a model's class in yet another process, so that CUDA does not start in its own."""
+def _import_model(load_class: Callable[..., object], *arguments: Any) -> object:
     with _step("vLLM cannot import this model's code"):
-        return inspect()
+        return load_class(*arguments)
 
 
 def _configuration(question: Question) -> Any:
@@ -84,8 +89,8 @@ def _configuration(question: Question) -> Any:
     arguments.skip_tokenizer_init = arguments.language_model_only = True
     arguments.reasoning_parser, arguments.reasoning_config = "", None
     usage = importlib.import_module("vllm.usage.usage_lib").UsageContext.OPENAI_API_SERVER
-    inspection = Seam("vllm.model_executor.models.registry:_run_in_subprocess", hook=_inspect_here)
-    with _step("vLLM refuses this model with these flags"), seams.hooked(inspection):
+    with _step("vLLM refuses this model with these flags"):
+        seams.hook(INSPECT_HERE, Seam(f"{REGISTRY}:_LazyRegisteredModel.load_model_cls", hook=_import_model))
         config = arguments.create_engine_config(usage)
     config.kernel_config.enable_jit_warmup = False  # layers would import compilers, to queue their kernels
     return config
@@ -170,7 +175,9 @@ def answer(question: Question, dry: card.DryRuntime) -> Answer:
         kinds(reads),
         [(part, reason) for part, reason in outcomes if part not in with_weights],
         list(_in_the_way([load.excuse, *(reason for _, reason in outcomes)])),
-        report.remarks + of_draft + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
+        report.remarks * (not load.excuse)
+        + of_draft
+        + [NOT_INSTALLED] * (not reach.entry_point("vllm.general_plugins")),
         list(savings(reads, config.quant_config is not None)),
         report.line(),
         list(dry.warm),
@@ -188,6 +195,7 @@ def start(gpu: Gpu) -> card.DryRuntime:
 
 def main(exchange: str) -> None:
     """The file has the question, and gets the answer or the reason that there is none."""
+    gc.disable()  # most of the time goes to importing some thousands of modules, which frees nothing
     question = pickle.loads(Path(exchange).read_bytes())
     try:
         outcome: Answer | str = answer(question, start(question.gpu))
@@ -195,3 +203,5 @@ def main(exchange: str) -> None:
         traceback.print_exc()
         outcome = str(error)
     Path(exchange).write_bytes(pickle.dumps(outcome))
+    sys.stdout.flush()
+    os._exit(0)  # taking those modules down again would take seconds
