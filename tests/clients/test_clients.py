@@ -16,14 +16,15 @@ CLIENTS = Path(os.environ.get("TEST_CLIENTS_DIR") or ROOT / ".clients").absolute
 ALTERED = "in_vllm_altered.py"
 # The older release skips the slowest tests: those of untested releases, and those that repeat a route.
 OLDER = {"vllm-0.35.0": "not (trial or prewarm or later_release or glm or E8M0)"}
+WHOLE_MODELS = "models sparse linears experts fusion check compare"
 RUNS = [
     ("vllm-0.36.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"]),
     # Whole models need a process of their own, since the tests above replace some models' packages.
-    ("vllm-0.36.0", ["in_vllm_models.py", "in_vllm_sparse.py", "in_vllm_linears.py"]),
+    ("vllm-0.36.0", [f"in_vllm_{name}.py" for name in WHOLE_MODELS.split()]),
     ("vllm-0.36.0", [ALTERED]),
     ("vllm-0.35.0", ["in_vllm_models.py", "in_vllm_sparse.py"]),
     ("vllm-0.24.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py"]),
-    ("sglang-1.0.1", ["in_sglang_parts.py", "in_sglang_plugin.py", "in_sglang.py"]),
+    ("sglang-1.0.1", ["in_sglang_parts.py", "in_sglang_formats.py", "in_sglang_plugin.py", "in_sglang.py"]),
     ("transformers", ["in_transformers.py"]),
 ]
 # Importing a client is most of the time on a CPU. With a GPU, compiling is, and parts may as well run side by side.
@@ -36,6 +37,10 @@ if torch.cuda.device_count():
     ]
 else:
     PARTS = [pytest.param(client, files, "", id=f"{client}:{files[0]}") for client, files in RUNS]
+
+
+def test_every_file_is_run():
+    assert {file.name for file in HERE.glob("in_*.py")} == {file for _, files in RUNS for file in files}
 
 
 @pytest.mark.parametrize(("client", "files", "only"), PARTS)
