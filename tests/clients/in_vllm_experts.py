@@ -1,5 +1,6 @@
 """Experts of every format and gate, in models that vLLM builds and loads, against their checkpoints' values."""
 
+import copy
 import re
 from functools import partial
 
@@ -18,6 +19,7 @@ from vllm_models import QWEN3, load, untested, without_repacking  # noqa: F401
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.quantization.utils.quant_utils import kMxfp8Dynamic, kNvfp4DynamicToken
+from vllm.model_executor.model_loader import get_model
 from vllm.model_executor.model_loader.reload.inplace import reload_weights_from_iterator
 
 from sm12x_gemm import reference
@@ -191,6 +193,13 @@ def test_a_width_that_vllm_would_pad(start, kind, width):
 def test_a_float16_model(start, untested, kind):
     fields, checkpoint, exact = model(kind, dtype=torch.float16)
     assert experts_error(start(kind, fields, checkpoint), exact) < 5e-3
+
+
+def test_a_draft_model(start):
+    loaded = start("gptq", *(stored := model("gptq"))[:2])
+    loaded.config.compilation_config.static_forward_context.clear()
+    loaded.model = get_model(vllm_config=loaded.config, model_config=copy.copy(loaded.config.model_config))
+    assert experts_error(loaded, stored[2]) < 5e-3
 
 
 def swiglu_oai(gate, up, limit=7.0):

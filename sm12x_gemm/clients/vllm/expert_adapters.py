@@ -81,10 +81,13 @@ def _awq(method: Any, layer: Any) -> Layout:
     return layouts.AWQ if method.quant_config.zero_point else replace(layouts.AWQ, zeros=None)
 
 
+def _has_activation_key(method: Any) -> bool:
+    """In vLLM 0.35 only DeepSeek V4's method for MXFP4 has one."""
+    return getattr(method, "activation_key", None) is not None
+
+
 def _mxfp4(target: str, layout: Layout) -> Adapter:
-    return Adapter(
-        Seam(target), only(layout), lambda method: method.activation_key is not None, scheme=SCHEMES["mxfp4"]
-    )
+    return Adapter(Seam(target), only(layout), _has_activation_key, scheme=SCHEMES["mxfp4"])
 
 
 def _online(target: str, layout: Layout, scheme: Scheme) -> Adapter:
