@@ -36,7 +36,7 @@ def unloaded_weights(layer: Any, layout: Layout) -> dict[str, Weight]:
 
 def finish_loading(layer: Any, layout: Layout) -> dict[str, Tensor]:
     """Call this exactly once after each load. Keep the tensors that it gives on the layer, at fixed addresses."""
-    derived = {}
+    derived: dict[str, Tensor] = {}
     for half in HALVES:
         layout.reorder(tensors := _tensors(layer, layout, half))
         weight = layout.weight(tensors)
