@@ -80,26 +80,6 @@ def of_linear(
         yield Expected(layer, parameter, rows, starts, [names[part] for part in parts].__getitem__)
 
 
-def of_experts(
-    name: str, layer: Any, endings: Iterable[str], ids: Sequence[int], projections: tuple[str, str, str]
-) -> Iterator[Expected]:
-    """For experts whose parameters are "w13_" and "w2_" with each of `endings`.
-
-    `ids` has the checkpoint's number for each of this rank's experts, and `projections` its gate, up and down.
-    """
-
-    def expected(half: str, ending: str, parts: Sequence[str]) -> Expected:
-        def tensor_name(place: int) -> str:
-            expert, part = divmod(place, len(parts))
-            return f"{name}.{ids[expert]}.{parts[part]}.{ending}"
-
-        rows = len(ids) * len(parts)
-        return Expected(layer, f"{half}_{ending}", rows, range(rows), tensor_name)
-
-    for ending in endings:
-        yield from (expected("w13", ending, projections[:2]), expected("w2", ending, projections[2:]))
-
-
 def _mark_for(heads: Tensor) -> Tensor:
     return torch.tensor(list(MARK[: heads.shape[1]]), dtype=torch.uint8, device=heads.device)
 

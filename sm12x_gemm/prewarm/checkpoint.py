@@ -126,7 +126,7 @@ class Checkpoint:
                         yield Layer(name, problem)
                 if form == NVFP4 and self.model.quantisation.quantises_tokens(form):
                     # vLLM's plugin shares such a layer with vLLM's kernel, and so reads the scales in that one's order.
-                    for bias, (label, *size) in product(biases, ((name, n, k), (trials.NAME, *trials.LINEAR))):
+                    for bias, (label, size) in product(biases, ((name, (n, k)), (trials.NAME, trials.LINEAR))):
                         problems = linear_problems(self.gpu, *size, form, self.dtype, bias=bias, swizzled=True)
                         yield from (Layer(label, problem) for problem in problems)
                 yield from self._linear_trial(form)

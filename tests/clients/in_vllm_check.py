@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from vllm_checkpoints import qwen3
-from vllm_dry_runs import forked  # noqa: F401
+from vllm_dry_runs import forked, spawned  # noqa: F401
 from vllm_host import error
 from vllm_layers import tokens
 from vllm_models import QWEN3, V32, load, without_repacking  # noqa: F401
@@ -41,12 +41,8 @@ def check(tmp_path, capsys, setenv):
     return run
 
 
-def test_a_rank_in_a_real_child_process(check, tmp_path, monkeypatch):
-    """A rank of 2 has half of each weight but the router's and the norms'. vLLM's compiled modules stay absent."""
-    (tmp_path / "sitecustomize.py").write_text(
-        "import stand_ins\nstand_ins.ABSENT = [name for name in stand_ins.ABSENT if '._' not in name]"
-    )
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+def test_a_rank_in_a_real_child_process(check, spawned):
+    """A rank of 2 has half of each weight but the router's and the norms'."""
     answer = check(QWEN3, "--tensor_parallel_size=2", "--json")
     assert answer["ranks"] == 2 and answer["weight_bytes"] - answer["taken_bytes"] == NORMS + CACHE_SCALES
     assert answer["weight_bytes"] == pytest.approx((ATTENTION + EXPERTS + HEAD) / 2 + ROUTER + NORMS, rel=2e-3)

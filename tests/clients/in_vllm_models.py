@@ -9,7 +9,7 @@ import torch
 import vllm_models
 from vllm_checkpoints import LAYER, qwen3
 from vllm_checks import exact_qkv, experts_error, owners, qkv_error, routed, routing
-from vllm_dry_runs import forked  # noqa: F401
+from vllm_dry_runs import forked, spawned  # noqa: F401
 from vllm_host import CARDS, envs, error
 from vllm_layers import tokens, warm_up
 from vllm_models import NIGHTLY, QWEN3, configs, load, untested, without_repacking  # noqa: F401
@@ -414,10 +414,10 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     [
         ("QWEN3", 2, "moe, linear, bf16_linear"),
         ("nvfp4-a16", 1, "moe, linear, bf16_linear"),
-        ("QWEN36", 1, "moe, linear, bf16_linear"),
-        ("V32", 1, "moe, linear, bf16_linear, attention, topk, mla"),
-        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, mla"),
-        ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc"),
+        ("QWEN36", 1, "moe, linear, bf16_linear, fusion"),
+        ("V32", 1, "moe, linear, bf16_linear, attention, topk, fusion, mla"),
+        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, fusion, mla"),
+        ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc, fusion"),
     ],
 )
 def test_prewarm_builds_all_that_a_model_and_its_trials_load(

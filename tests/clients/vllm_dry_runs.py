@@ -25,7 +25,17 @@ def _in_a_fork(command, env, **options):
 
 
 @pytest.fixture
-def forked(server, monkeypatch):
+def spawned(tmp_path, monkeypatch):
+    """For a real child. It gets the stand-ins for other packages, but vLLM's compiled modules stay absent."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import stand_ins\nstand_ins.ABSENT = [name for name in stand_ins.ABSENT if '._' not in name]\n"
+        "stand_ins.ABSENT += " + repr([name for name in stand_ins.ABSENT if name.startswith("transformers")])
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+
+
+@pytest.fixture
+def forked(server, spawned, monkeypatch):
     """A process that has started CUDA cannot be forked, so with a GPU the child is the real one."""
     run = dry_run.subprocess.run
     if not stand_ins.ON_GPU:

@@ -41,7 +41,8 @@ def kinds(reads: list[Read]) -> list[Kind]:
     sizes = defaultdict(list)
     for read in reads:
         sizes[Kind(_name(read), _format(read), 0, 0, *read.verdict, _most_rows(read))].append(read.size)
-    least, merged = MINOR_SHARE * sum(read.size for read in reads), defaultdict(list)
+    least = MINOR_SHARE * sum(read.size for read in reads)
+    merged: dict[Kind, list[int]] = defaultdict(list)
     for kind, each in sizes.items():
         is_minor = kind.part is NO_PART.part and sum(each) < least
         merged[replace(kind, name="other parameters", format="") if is_minor else kind] += each
