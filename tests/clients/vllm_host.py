@@ -140,6 +140,18 @@ def _topk_softmax(weights, ids, sources, logits, renormalize, bias, is_padding):
 
 
 @_operation(
+    "topk_softplus_sqrt(Tensor(a!) weights, Tensor(b!) ids, Tensor(c!) sources, Tensor logits, bool renormalize, "
+    "float scale, Tensor? bias, Tensor? tokens, Tensor? table, Tensor? is_padding, Tensor? bias_vl, int first) -> ()",
+    "_moe_C",
+)
+def _topk_softplus_sqrt(weights, ids, sources, logits, renormalize, scale, bias, tokens, table, *unused):
+    scores = torch.nn.functional.softplus(logits.float()).sqrt()
+    ids.copy_((scores + bias).topk(ids.shape[1]).indices if table is None else table[tokens])
+    chosen = scores.gather(1, ids.long())
+    weights.copy_(scale * (chosen / chosen.sum(-1, keepdim=True) if renormalize else chosen))
+
+
+@_operation(
     "top_k_per_row_prefill(Tensor logits, Tensor starts, Tensor ends, Tensor(a!) out, int rows, int row_stride, "
     "int stride, int k) -> ()"
 )
