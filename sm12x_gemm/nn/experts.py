@@ -111,25 +111,27 @@ class Experts(KeepsItsFormat):
                 made.get_buffer(name).copy_(converted(name, bias, made.get_buffer(name)))
         return made
 
-    def _weight(self, half: str) -> Weight:
-        return self._scheme.weight([getattr(self, f"{half}_{name}") for name in self._names])
+    def weight_of(self, half: str, expert: int | None = None) -> Weight:
+        """The stack "w13" or "w2", or one expert's part of it."""
+        stacks = [getattr(self, f"{half}_{name}") for name in self._names]
+        return self._scheme.weight(stacks if expert is None else [stack[expert] for stack in stacks])
+
+    def arguments(self) -> dict[str, Any]:
+        """Those that `moe` and `expert_block` both take."""
+        return {
+            "w13": self.weight_of("w13"),
+            "w2": self.weight_of("w2"),
+            "w13_bias": self._buffers["w13_bias"],
+            "w2_bias": self._buffers["w2_bias"],
+            "activation": self.activation,
+            "swiglu_limit": self.swiglu_limit,
+            "quantize_input": self.quantize_input,
+        }
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts. The arguments are as in `moe`."""
-        return moe(
-            x,
-            self._weight("w13"),
-            self._weight("w2"),
-            topk_ids,
-            topk_weights,
-            activation=self.activation,
-            swiglu_limit=self.swiglu_limit,
-            expert_map=expert_map,
-            w13_bias=self._buffers["w13_bias"],
-            w2_bias=self._buffers["w2_bias"],
-            output_scale=self.output_scale,
-            quantize_input=self.quantize_input,
-        )
+        routing = {"topk_ids": topk_ids, "topk_weights": topk_weights, "expert_map": expert_map}
+        return moe(x, output_scale=self.output_scale, **routing | self.arguments())
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}"

@@ -4,12 +4,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from ..base.formats import Quantising
-from ..weights.weight import Weight
-from .expert_layer import ExpertWeight, moe
-from .linear_layer import linear
-from .stages import normed
+from .expert_layer import ExpertWeight, moe, one_expert
+from .linear_layer import multiplied_tokens, quantises_at, tensors_of
+from .stages import activated, normed
 
 _SCORINGS = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -49,11 +49,11 @@ def chosen_weights(logits: Tensor, router: Any, ids: Tensor) -> Tensor:
     return router.scale * (weights / (weights.sum(1, keepdim=True) + 1e-20) if router.renormalize else weights)
 
 
-def _shared_product(tokens: Tensor, weight: ExpertWeight, wish: Quantising, **gate: Any) -> Tensor:
-    values, scales, global_scale = (*((weight,) if isinstance(weight, (Weight, Tensor)) else weight), None, None)[:3]
-    options = {"global_scale": global_scale, "quantize_input": "prefill" if wish else False, **gate}
-    result: Tensor = linear(tokens, values, scales, out_dtype=torch.float64, **options)  # type: ignore[arg-type]
-    return result
+def _shared_product(tokens: Tensor, weight: ExpertWeight, wish: Quantising, interleaved: bool = False) -> Tensor:
+    """A weight with a scale for its gate rows and one for its up rows takes no quantised tokens."""
+    quantises = bool(wish) and tensors_of(weight)[-1].shape != (2,) and quantises_at(tokens, weight, "prefill")
+    stacked = tree_map_only(Tensor, lambda part: part[None], weight)
+    return multiplied_tokens(tokens, weight, quantises) @ one_expert(stacked, 0, interleaved).T
 
 
 def sum_of_experts(
@@ -69,9 +69,9 @@ def sum_of_experts(
     """In float64, for choices that have been made. `options` are those of `moe`."""
     total = moe(tokens, w13, w2, ids, weights, **options, out=tokens.double())
     if shared is not None:
-        wish = options.get("quantize_input", False)
-        gate = {"activation": options.get("activation", "silu"), "swiglu_limit": options.get("swiglu_limit")}
-        result = _shared_product(_shared_product(tokens, shared.w13, wish, **gate), shared.w2, wish)
+        wish, activation = options.get("quantize_input", False), options.get("activation", "silu")
+        both = _shared_product(tokens, shared.w13, wish, activation == "swigluoai")
+        result = _shared_product(activated(both, activation, options.get("swiglu_limit")), shared.w2, wish)
         if shared.gate is not None:
             result *= torch.sigmoid(tokens.double() @ shared.gate.double().view(-1, 1))
         total += result

@@ -21,7 +21,7 @@ from .stages import activated
 ExpertWeight = Weight | Tensor | tuple[Tensor, ...]
 
 
-def _one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) -> Tensor:
+def one_expert(weight: ExpertWeight, expert: int, interleaved: bool = False) -> Tensor:
     if isinstance(weight, Weight) and is_integer(weight):
         return integers_of(weight, expert)
     values, *scales = (part[expert] for part in tensors_of(weight))
@@ -81,9 +81,9 @@ def moe(
         if not (0 <= chosen < len(local) and 0 <= (expert := local[chosen]) < experts):
             continue
         tokens, choices = (topk_ids == chosen).nonzero(as_tuple=True)
-        both = as_input(x[tokens], True) @ _one_expert(w13, expert, activation == "swigluoai").T
+        both = as_input(x[tokens], True) @ one_expert(w13, expert, activation == "swigluoai").T
         hidden = activated(both if w13_bias is None else both + w13_bias[expert], activation, swiglu_limit)
-        result = as_input(hidden, False) @ _one_expert(w2, expert).T
+        result = as_input(hidden, False) @ one_expert(w2, expert).T
         result = result if w2_bias is None else result + w2_bias[expert]
         total.index_add_(0, tokens, result * topk_weights[tokens, choices, None])
     return (torch.empty_like(x) if out is None else out).copy_(total * output_scale)

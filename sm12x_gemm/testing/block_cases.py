@@ -97,7 +97,7 @@ class BlockCase(Case):
 def _shared_expert(
     random: Random, hidden: int, width: int, form: Scheme, parts: int, gate: Tensor | None
 ) -> SharedExpert:
-    drawn = draw_weight(random, (parts * width, hidden), form), draw_weight(random, (hidden, width), form)
+    drawn = draw_weight(random, (parts * width, hidden), form, parts), draw_weight(random, (hidden, width), form)
     w13, w2 = (each[0] if form.format.bits == 16 else each for each in drawn)
     return SharedExpert(w13, w2, gate)
 

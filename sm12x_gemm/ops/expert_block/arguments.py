@@ -51,7 +51,7 @@ class SharedExpert:
     """An expert that every token gets, with a width and formats of its own. It has the activation of the others.
 
     Args:
-        w13, w2: [2 W, H] and [H, W], each a `Weight` as `linear` takes it, or its bare tensors as in `moe`.
+        w13, w2: [2 W, H] and [H, W], in the forms that `moe` takes but with no dimension for experts.
         gate: [H] or [1, H], in the type of the router's weight. The result is multiplied by sigmoid(gate @ x).
     """
 

@@ -13,11 +13,13 @@ from ..matmul.matrix import Matrix
 from ..matmul.stream import TRIP_BYTES, MatmulStreamPlan
 from ..moe.choice import STREAM_TOKENS, stream_plans
 from ..moe.plan import CombinePlan, DownByExpertPlan, DownPlan, ExpertStreamPlan
+from . import costs  # noqa: F401 (it registers the estimates)
 from .plan import BlockGateUpPlan, ChoosePlan, RouterPlan
 from .problem import BlockHalfProblem, ChooseProblem, CombineProblem, RouterProblem
 
 ROUTER_TOKENS = (1, 4, FEW_TOKENS)  # the numbers of tokens that a router has kernels for
 LEAST_ROUTER_BLOCKS = 128  # on a small card, several such blocks in an SM beat one that is larger
+MOST_ROUTER_TOKENS = 2  # in a block. With 4, a block of 16 tokens took 2 to 5 us longer on an H100
 MOST_SHARED_WARPS = 8
 
 
@@ -28,7 +30,7 @@ def _router_plan(problem: RouterProblem, m: int, gpu: Gpu) -> RouterPlan:
         m == FEW_TOKENS and plan.tokens == 1  # this plan also serves all larger batches
     ):
         options = [replace(plan, rows=2 * plan.rows), replace(plan, tokens=2 * plan.tokens)]
-        options = [each for each in options if each.fits and each.tokens <= min(m, 4)]
+        options = [each for each in options if each.fits and each.tokens <= min(m, MOST_ROUTER_TOKENS)]
         if not options:
             break
         plan = min(options, key=lambda each: each.rows + 1.5 * each.tokens)
@@ -56,7 +58,7 @@ def _combine(problem: CombineProblem, gpu: Gpu) -> CombinePlan:
     return CombinePlan(top_k=problem.top_k, x_type=problem.x_type, adds_shared=True)
 
 
-def _beside(plan: ExpertStreamPlan, matrix: Matrix, tiles: int, warps: int) -> MatmulStreamPlan:
+def _beside(plan: ExpertStreamPlan, matrix: Matrix, tiles: int, warps: int, early: bool = False) -> MatmulStreamPlan:
     """The shared expert's product, with the longest trips that need no more registers than the others have."""
     every = [
         MatmulStreamPlan(
@@ -65,12 +67,13 @@ def _beside(plan: ExpertStreamPlan, matrix: Matrix, tiles: int, warps: int) -> M
             warps=warps,
             warps_k=warps,
             trip_bytes=trip_bytes,
+            early_tokens=early,
             spare_registers=plan.spare_registers,
         )
         for trip_bytes in TRIP_BYTES
         if trip_bytes == min(TRIP_BYTES) or trip_bytes * warps <= matrix.row_bytes
     ]
-    return next((each for each in reversed(every) if each.registers <= plan.registers), every[:2][-1])
+    return next((each for each in reversed(every) if each.registers <= plan.registers), every[0])
 
 
 def _with_shared_warps(plan: DownPlan, matrix: Matrix) -> DownPlan:
@@ -89,7 +92,7 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
     plan = replace(plan, spare_registers=8 * gpu.is_sm12x)  # ptxas keeps more in flight there, and would spill
-    shared = shape.shared and _beside(plan, shape.shared, 1, plan.warps)
+    shared = shape.shared and _beside(plan, shape.shared, 1, plan.warps, early=True)
     own = {field.name: getattr(plan, field.name) for field in fields(plan)}
     return BlockGateUpPlan(**own | {"shared": shared}, choice=shape.choice)
 
@@ -97,7 +100,9 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
     every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu))
-    return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
+    able = [plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes]
+    # Blocks of one warp are so many that their looks at the ids delay the choice.
+    return tuple([plan for plan in able if plan.warps > 1] or able)
 
 
 @planner.possible.register

@@ -129,8 +129,10 @@ class ManyTokens:
             wish, gate = "prefill" if wish else False, Gate(layer.activation, layer.limit)
             hidden = result("shared hidden", block.shared[1].matrix.k, layer.x.dtype)
             rows = result("shared rows", layer.x.shape[1], torch.bfloat16)
+            # The GEMM that takes quantised tokens cannot give the gate rows and the up rows a scale each.
+            parts = 2 if block.shared[0].fields["global_part_stride"] else 1
             self.shared = [
-                Product(arguments, SHARED[0], hidden, shared_formats[0], wish, gate),
+                Product(arguments, SHARED[0], hidden, shared_formats[0], parts == 1 and wish, gate, parts),
                 Product(arguments, SHARED[1], rows, shared_formats[1], wish),
             ]
         self.choosing = ChooseProblem(block.choice)

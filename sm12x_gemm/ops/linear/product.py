@@ -44,6 +44,7 @@ class Product:
     """Making one checks the weight and the result, and asks for no scratch yet.
 
     The result is an argument's name, or else scratch. The tokens are as many as "x" has, and of its type.
+    `parts` is as in `check_weight`, and must be 1 where tokens may be quantised.
     """
 
     def __init__(
@@ -54,11 +55,12 @@ class Product:
         format: str | None,
         wish: Quantising,
         gate: Gate | None = None,
+        parts: int = 1,
     ) -> None:
         self.arguments, self.names, self.gate = arguments, names, gate
         self.x = arguments.tensors["x"]
         self.out = out if isinstance(out, tuple) else (out, arguments.tensor(out, FLOATS, 2))
-        self.weight = weight = check_weight(arguments, names, format, 2, FLOAT_TYPES[self.x.dtype])
+        self.weight = weight = check_weight(arguments, names, format, 2, FLOAT_TYPES[self.x.dtype], parts)
         if isinstance(out, str):
             arguments.writable(out)
             if gate:

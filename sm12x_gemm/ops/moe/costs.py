@@ -12,6 +12,7 @@ from ..matmul.costs import RingTimes, stream_us
 from .plan import DownByExpertPlan, DownPlan, ExpertTilePlan, GateUpPlan
 from .problem import MoeProblem
 
+UNEVEN_SHARE = 0.15  # of the time, where an SM holds one block. It is fitted to an H100
 _QUANTILES = tuple(NormalDist().inv_cdf((at + 0.5) / 12) for at in range(12))
 
 
@@ -53,16 +54,24 @@ def _gate_up_us(plan: GateUpPlan, problem: MoeProblem, gpu: Gpu) -> float:
     return stream_us(plan, gpu, reads * plan.matrix.n / (16 * plan.tiles), reads, slots / used, 1, search_us)
 
 
+def _unevenness(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> float:
+    """The shared expert's warps end at other times than the rest, and a block that follows must wait for both."""
+    is_followed = plan.blocks(problem.m) > gpu.sms * plan.blocks_per_sm
+    return 1 + UNEVEN_SHARE / plan.blocks_per_sm if plan.shared and is_followed else 1
+
+
 @estimate.register
 def _down_us(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used = _used(problem)
     reads = used + (problem.m * problem.top_k - used) * MatmulCosts.of(gpu).direct_repeat_share
     turns = plan.top_k * plan.warps_k / plan.routed_warps
-    return stream_us(plan, gpu, plan.blocks(problem.m), reads + plan.shared_reads, 1, turns)
+    reads += plan.shared_reads * (1 + (problem.m - 1) * MatmulCosts.of(gpu).direct_repeat_share)
+    return stream_us(plan, gpu, plan.blocks(problem.m), reads, 1, turns) * _unevenness(plan, problem, gpu)
 
 
 @estimate.register
 def _down_by_expert_us(plan: DownByExpertPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used, listing_us = _used(problem), MatmulCosts.of(gpu).direct_batches_us
     rows, reads = problem.m * problem.top_k / used, used + plan.shared_reads
-    return listing_us + stream_us(plan, gpu, plan.blocks(problem.m), reads, rows, used / plan.routed_warps)
+    streaming_us = stream_us(plan, gpu, plan.blocks(problem.m), reads, rows, used / plan.routed_warps)
+    return listing_us + streaming_us * _unevenness(plan, problem, gpu)

@@ -34,9 +34,9 @@ def check_halves(
     names: tuple[WeightNames, WeightNames] = (W13, W2),
     dims: int = 3,
 ) -> tuple[Operand, Operand]:
-    """The two weights of experts that take the checked "x". With `dims` of 2 they are as `linear` takes them."""
+    """The two weights of experts that take the checked "x". With `dims` of 2 they are a single expert's."""
     x, parts, (first_name, second_name) = arguments.tensors["x"], rows_of_a_column(activation), names
-    w13 = check_weight(arguments, first_name, formats[0], dims, FLOAT_TYPES[x.dtype], parts if dims == 3 else 1)
+    w13 = check_weight(arguments, first_name, formats[0], dims, FLOAT_TYPES[x.dtype], parts)
     w2 = check_weight(arguments, second_name, formats[1], dims, FLOAT_TYPES[x.dtype])
     experts, width, hidden = len(w13.values), w2.matrix.k, x.shape[1]
     first, second = ((len(each.values), each.matrix.n, each.matrix.k)[-dims:] for each in (w13, w2))

@@ -119,6 +119,7 @@ def test_a_table_chooses_and_skips_what_it_lacks(device, tokens):
         on_gpu("int4-32-zeros", "int8-rows", {"dtype": torch.float16}),
         on_gpu("fp8", "fp8", {"quantize_input": "prefill", "swiglu_limit": 2.0}),
         on_gpu("bf16", "nvfp4", {}),
+        on_gpu("nvfp4", "nvfp4", {"quantize_input": "prefill"}),
     ],
 )
 def test_the_shared_expert_has_a_format_and_a_width_of_its_own(device, tokens, name, shared, more):
