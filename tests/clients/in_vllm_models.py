@@ -26,7 +26,7 @@ from sm12x_gemm.core import build, runtime
 
 # ruff: noqa: F811
 
-ALL = "runs moe, linear, bf16_linear."
+ALL = "runs moe, linear, bf16_linear, expert_block."
 ON_HOPPER = {"card": "9.0", "variables": {"SM12X_GEMM_TAKEOVER": "1"}}
 
 
@@ -77,7 +77,7 @@ def test_batch_invariance(load):
     layer.mlp.experts.gate = None  # vLLM's own invariant kernel asks the GPU for its size
     assert testing.same_bits(routed(loaded, x, ids, weights)[:3], routed(loaded, x[:3], ids[:3], weights[:3]))
     assert testing.same_bits(layer.self_attn.o_proj(x)[0][:3], layer.self_attn.o_proj(x[:3])[0])
-    assert "runs moe, linear. Left to vLLM: bf16_linear (batch invariance is on)" in loaded.line
+    assert "runs moe, linear. Left to vLLM: bf16_linear, expert_block (batch invariance is on)" in loaded.line
 
 
 def test_the_experts_limit_is_kept(load):
@@ -412,12 +412,12 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
 @pytest.mark.parametrize(
     ("name", "ranks", "said"),
     [
-        ("QWEN3", 2, "moe, linear, bf16_linear"),
-        ("nvfp4-a16", 1, "moe, linear, bf16_linear"),
-        ("QWEN36", 1, "moe, linear, bf16_linear, fusion"),
-        ("V32", 1, "moe, linear, bf16_linear, attention, topk, fusion, mla"),
-        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, fusion, mla"),
-        ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc, fusion"),
+        ("QWEN3", 2, "moe, linear, bf16_linear, expert_block"),
+        ("nvfp4-a16", 1, "moe, linear, bf16_linear, expert_block"),
+        ("QWEN36", 1, "moe, linear, bf16_linear, expert_block, fusion"),
+        ("V32", 1, "moe, linear, bf16_linear, attention, topk, expert_block, fusion, mla"),
+        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, expert_block, fusion, mla"),
+        ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc, expert_block, fusion"),
     ],
 )
 def test_prewarm_builds_all_that_a_model_and_its_trials_load(

@@ -20,6 +20,7 @@ from . import (
     attention,
     bf16_linear,
     draft_head,
+    expert_block,
     expert_sizes,
     experts,
     flashmla,
@@ -48,6 +49,7 @@ PARTS = (
     mhc.PART,
     mla.PART,
     fusion.PART,
+    expert_block.PART,
 )
 # Under this name the layers that were taken join the key of vLLM's compile cache.
 TAKEN = "_SM12X_GEMM_LAYERS"
