@@ -8,6 +8,7 @@ import tempfile
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from itertools import accumulate
 
 import pytest
@@ -70,9 +71,15 @@ def _disassemble(code, arch):
     ]
 
 
+@cache
+def _compiled(source, compiler):
+    """Several tests read the same kernels."""
+    return (compiler or nvrtc.compiler_for(source.arch)).compile(source)
+
+
 def compile_all(sources, compiler=None):
     with ThreadPoolExecutor(build.default_jobs()) as pool:
-        return list(pool.map(lambda source: (compiler or nvrtc.compiler_for(source.arch)).compile(source), sources))
+        return list(pool.map(lambda source: _compiled(source, compiler), sources))
 
 
 def listings(sources, compiler=None):

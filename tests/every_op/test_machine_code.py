@@ -43,11 +43,16 @@ def expert_layer(type, scales, *tokens, **rest):
     return [MoeProblem(m, 256, 8, *half, whole_scales=type == "e2m1", **rest) for m in tokens for half in halves]
 
 
+_launches_by_gpu = {}
+
+
 @pytest.fixture
 def sample_launches(simulated, setenv, monkeypatch):
     """sample_launches(gpu) gives, for each operation's samples, the plans that it launches there. No kernel is run."""
 
     def launches_on(gpu):
+        if gpu in _launches_by_gpu:
+            return _launches_by_gpu[gpu]
         found = []
         monkeypatch.setattr(runtime.Runtime, "launcher", lambda self, plan, grid: lambda *_: found[-1].append(plan))
         setenv(EMULATE=gpu.name)
@@ -55,7 +60,7 @@ def sample_launches(simulated, setenv, monkeypatch):
             found.append([])  # drawing a case may launch kernels too
             case, found[-1] = make(simulated), []
             case.run()
-        return found
+        return _launches_by_gpu.setdefault(gpu, found)
 
     return launches_on
 
