@@ -95,7 +95,7 @@ class ExpertBlock(KeepsItsFormat):
 
     def forward(self, x: Tensor, **options: Any) -> Tensor:
         """`options` are `expert_block`'s norm, expert_map, padding, token_ids, topk_ids, topk_weights and out."""
-        tables = {"choice_bias": self._buffers["choice_offsets"], "table": self._buffers["table"]}
+        tables: dict[str, Any] = {"choice_bias": self._buffers["choice_offsets"], "table": self._buffers["table"]}
         scale, shared = self.experts.output_scale, None
         router = Router(self.gate.weight, self.top_k, scale=scale, bias=self.gate.bias, **tables, **self.routing)
         if self.shared is not None:

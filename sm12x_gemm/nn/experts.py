@@ -130,8 +130,8 @@ class Experts(KeepsItsFormat):
 
     def forward(self, x: Tensor, topk_ids: Tensor, topk_weights: Tensor, expert_map: Tensor | None = None) -> Tensor:
         """The weighted sum of each token's experts. The arguments are as in `moe`."""
-        routing = {"topk_ids": topk_ids, "topk_weights": topk_weights, "expert_map": expert_map}
-        return moe(x, output_scale=self.output_scale, **routing | self.arguments())
+        arguments: dict[str, Any] = self.arguments() | {"expert_map": expert_map, "output_scale": self.output_scale}
+        return moe(x, topk_ids=topk_ids, topk_weights=topk_weights, **arguments)
 
     def extra_repr(self) -> str:
         sizes = f"{self.num_experts}, {self.hidden_size}, {self.intermediate_size}"

@@ -177,11 +177,11 @@ def _survey(model: Model, place: Place) -> None:
     block = _block(place)
     x = torch.empty((1, block.gate.weight.shape[1]), dtype=model.dtype, device="meta")
     own = tree_map_only(Tensor, lambda each: torch.empty_like(each, device="meta"), block.arguments(is_survey=True))
-    own |= {"quantize_input": False, "token_ids": None if own["router"].table is None else x[:, 0].int()}
+    own["token_ids"] = None if own["router"].table is None else x[:, 0].int()
     before = _norm(place, block)
     for arguments in experts.described_arguments(model, place.runner.routed_experts):
         for norm in (None, *([before.stage(x, x)] if before else [])):
-            expert_block(x, norm=norm, decode_only=True, **arguments | own)
+            expert_block(x, norm=norm, **arguments | own)
 
 
 def _why_not(model: Model, place: Place) -> str | None:
@@ -220,10 +220,9 @@ def _try(model: Model, place: Place) -> Iterator[tuple[Tensor, Tensor]]:
     for name, drawn in {
         "e_score_correction_bias": 0.2 * draws.normal(router.global_num_experts),
         "_hash_indices_table": draws.normal(TRIAL_TOKENS, router.global_num_experts).topk(router.top_k).indices.int(),
-        "bias_vl": None,
     }.items():
-        is_absent = drawn is None or getattr(place.runner.router, name, None) is None
-        vars(router)[name] = None if is_absent else drawn.to(device)
+        vars(router)[name] = None if getattr(place.runner.router, name, None) is None else drawn.to(device)
+    vars(router)["bias_vl"] = None
     with torch.compiler.set_stance("force_eager"):
         weights, ids = router._compute_routing(logits, logits, torch.int32, input_ids=token_ids)
     ours = router_of(router, logits)

@@ -67,7 +67,8 @@ class FusedExperts:
 
     def arguments(self, is_survey: bool = False) -> dict[str, Any]:
         """Those of `expert_block` beside the routed experts' own."""
-        found = {"router": router_of(self.runner.router, self.gate.weight, self.gate.bias, self.scale)}
+        router = router_of(self.runner.router, self.gate.weight, self.gate.bias, self.scale)
+        found: dict[str, Any] = {"router": router, "quantize_input": False, "decode_only": True}
         if not self.shared:
             return found
         up, down, gate = self.shared
@@ -80,11 +81,11 @@ class FusedExperts:
         return len(x) <= FEW_TOKENS and not is_watched and "_compute_routing" not in vars(router)
 
     def run(self, x: Tensor, token_ids: Tensor | None = None, norm: Norm | None = None) -> Tensor:
-        arguments = (moe_arguments(self.runner.routed_experts) or {}) | self.arguments() | {"quantize_input": False}
+        arguments = (moe_arguments(self.runner.routed_experts) or {}) | self.arguments()
         if arguments["router"].table is not None and token_ids is not None:
             arguments["token_ids"] = token_ids.contiguous()
         padding = self._padding(len(x)) if self.runner.router.masks_padding else None
-        return expert_block(x, norm=norm, padding=padding, decode_only=True, **arguments)
+        return expert_block(x, norm=norm, padding=padding, **arguments)
 
     def _forward_impl(
         self, theirs: Callable[..., Any], x: Tensor, logits: Tensor, shared_input: Tensor | None, token_ids: Any = None

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...base.encoding import FLOATS
 from ...base.formats import FLOAT_TYPES, float_code
+from ...base.scalars import whole
 from ...core.arguments import Arguments
 from ..matmul.activation import Activation
 from ..matmul.norm import NormForm, check_norm
@@ -17,7 +18,7 @@ from ..moe.layer import Layer, check_halves, check_result, routing_fields, weigh
 from .problem import Choice, Scoring
 
 SHARED = weight_names("shared.w13"), weight_names("shared.w2")
-ROUTER = WeightNames("router.weight", *(f"router's {part}" for part in ("scales", "global", "zeros")), "router.bias")
+ROUTER = WeightNames("router.weight", "router's scales", "router's global scale", "router's zeros", "router.bias")
 Choosing = tuple[int, Scoring, bool, int, int, float]  # top_k, scoring, renormalize, groups, top_groups and scale
 Formats = tuple[str | None, str | None]
 
@@ -46,7 +47,7 @@ def _check_table(arguments: Arguments, tokens: int, top_k: int) -> bool:
     if token_ids is not None:
         table = arguments.tensor("router.table", [torch.int32], 2)
         arguments.shape("router.table", (len(table), top_k), "(top_k experts for each token id)")
-        arguments.limit("the number of rows in router.table", len(table), 2**31 - 1)
+        whole(arguments.call, "the number of rows in router.table", len(table), 1, 2**31 - 1)
         arguments.contiguous("router.table")
     return token_ids is not None
 

@@ -92,9 +92,10 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
     plan = replace(plan, spare_registers=8 * gpu.is_sm12x)  # ptxas keeps more in flight there, and would spill
-    shared = shape.shared and _beside(plan, shape.shared, 1, plan.warps, early=True)
+    if shape.shared:
+        plan = replace(plan, shared=_beside(plan, shape.shared, 1, plan.warps, early=True))
     own = {field.name: getattr(plan, field.name) for field in fields(plan)}
-    return BlockGateUpPlan(**own | {"shared": shared}, choice=shape.choice)
+    return BlockGateUpPlan(**own, choice=shape.choice)
 
 
 @lru_cache(maxsize=256)

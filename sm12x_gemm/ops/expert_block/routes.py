@@ -1,6 +1,6 @@
 """The launches of an expert block: three for a few tokens, and those of `linear` and `moe` for many."""
 
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any
 
 import torch
@@ -23,15 +23,16 @@ AHEAD_US = 3.0  # about as long as the router and the top-k leave memory idle
 PATIENCE = 64  # looks at the ids, each a trip to L2. They come within a few unless their block has not started
 
 
-def router_problem(arguments: Arguments, block: Block) -> RouterProblem:
+def _router_problem(arguments: Arguments, block: Block) -> RouterProblem:
     x, weight = arguments.tensors["x"], arguments.tensors[ROUTER.values]
     types = FLOAT_TYPES[x.dtype], FLOAT_TYPES[weight.dtype]
-    return RouterProblem(len(x), *weight.shape, *types, block.norm and block.norm[0], environment().batch_invariant)
+    norm = block.norm[0] if block.norm else None
+    return RouterProblem(len(x), len(weight), x.shape[1], *types, norm, environment().batch_invariant)
 
 
 def _router(arguments: Arguments, block: Block, makes_logits: bool) -> Launch:
     tensors, choice = arguments.tensors, block.choice
-    plan: RouterPlan = choose(router_problem(arguments, block), arguments)
+    plan: RouterPlan = choose(_router_problem(arguments, block), arguments)
     x, gate, bias, choice_bias, table, token_ids = (
         tensors[name] for name in ("x", "shared.gate", ROUTER.bias, "router.choice_bias", "router.table", "token_ids")
     )
@@ -80,8 +81,8 @@ class FewTokens:
 
     @staticmethod
     def _half(problem: Problem, **more: Any) -> BlockHalfProblem:
-        own = {field.name: getattr(problem, field.name) for field in fields(problem)}
-        return BlockHalfProblem(**own | {"whole_scales": False}, **more)
+        own: dict[str, Any] = {field.name: getattr(problem, field.name) for field in fields(problem)}
+        return replace(BlockHalfProblem(**own, **more), whole_scales=False)  # only a tile kernel asks
 
     def announce(self) -> None:
         for problem in self.halves:

@@ -10,7 +10,7 @@ from layer_calls import FEW, MANY, both_paths, checked
 import sm12x_gemm
 from sm12x_gemm import Router, reference, testing
 from sm12x_gemm.base.gpus import GPUS
-from sm12x_gemm.core import manifest, planner, runtime, survey
+from sm12x_gemm.core import manifest, planner, runtime, stored, survey
 from sm12x_gemm.ops.expert_block import routes
 from sm12x_gemm.testing import Random, same_bits
 from sm12x_gemm.weights.schemes import SCHEMES
@@ -226,7 +226,7 @@ def test_a_graph_replays_with_new_tokens_and_the_same_bits(device, setenv, token
         assert all(same_outputs(case, each) for each in twins)
 
 
-def test_a_survey_tells_the_problems_of_every_size():
+def test_a_survey_tells_the_problems_of_every_size_and_a_file_can_hold_them():
     def problems(tokens, **more):
         return set(survey.problems_of(whole(tokens, "cpu", **more).bound(), GPUS["rtx-pro-6000"]))
 
@@ -234,4 +234,6 @@ def test_a_survey_tells_the_problems_of_every_size():
         patch.setitem(runtime.runtimes, torch.device("cpu"), None)
         every, few = problems(1), problems(1, decode_only=True)
         assert every == problems(300) and few < every
+    assert {stored.problem_from_json(stored.problem_to_json(problem)) for problem in every} == every
+    assert not any(problem.unmet_requirement() for problem in every)
     assert sorted(problem.kind for problem in few) == ["block_half", "block_half", "block_router"]
