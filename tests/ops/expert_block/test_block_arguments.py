@@ -15,7 +15,10 @@ pytest_plugins = "call_fixtures"
 
 
 def block(tokens, device):
-    return testing.expert_block(tokens, 12, 2, 128, 128, device, shared_width=64, gated=True, norm=True)
+    """An overlap is found once the kernels are loaded, so these are those of the other tests."""
+    parts = {"shared_width": 64, "gated": True, "norm": True, "biases": ("choice_bias",)}
+    routing = {"scoring": "sigmoid", "groups": 4, "top_groups": 2}
+    return testing.expert_block(tokens, 12, 2, 128, 128, device, routing=routing, **parts)
 
 
 @pytest.mark.parametrize(
@@ -26,7 +29,7 @@ def block(tokens, device):
         (lambda r: {"weight": shifted(r.weight)}, "router.weight.*16 bytes"),
         (lambda r: {"weight": None}, "router.weight.*NoneType"),
         (lambda r: {"top_k": 0}, "router.top_k is 0"),
-        (lambda r: {"top_k": 13}, "top_k=13.*must hold top_k experts"),
+        (lambda r: {"top_k": 7}, "top_k=7.*must hold top_k experts"),
         (lambda r: {"top_k": 2.0}, "router.top_k is a float"),
         (lambda r: {"scoring": "Softmax"}, "router.scoring is 'Softmax'.*'softmax'"),
         (lambda r: {"renormalize": 1}, "router.renormalize is 1"),
