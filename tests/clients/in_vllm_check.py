@@ -50,7 +50,7 @@ def test_a_rank_in_a_real_child_process(check, spawned):
 
 
 def test_the_start_up_line_has_the_same_share(check, forked, load, without_repacking, monkeypatch):
-    monkeypatch.setenv("SM12X_GEMM_DISABLE", "bf16_linear")
+    monkeypatch.setenv("SM12X_GEMM_DISABLE", "bf16_linear,expert_block")
     answer = check(QWEN3, "--json")
     assert (answer["weight_bytes"], answer["taken_bytes"]) == (TOTAL, ATTENTION + EXPERTS)
     assert answer["in_the_way"] == ["SM12X_GEMM_DISABLE names it"]

@@ -106,6 +106,7 @@ V4 = _DEEPSEEK | {
     "index_topk": 512,
     "hc_mult": 4,
     "expert_dtype": "fp4",
+    "topk_method": "noaux_tc",
 }
 
 
