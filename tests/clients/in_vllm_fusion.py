@@ -96,7 +96,7 @@ def through(loaded, rows, launches):
     return torch.cat([x, residual]), len(launches)
 
 
-@pytest.mark.parametrize("rows", [2, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("rows", [2, *(pytest.param(rows, marks=pytest.mark.gpu) for rows in (20, 300))])
 def test_qwens_layers(load, untested, loaded_plans, launches, monkeypatch, rows):
     def start(variables):
         loaded = load(QWEN35_DENSE, variables=variables)
@@ -112,7 +112,7 @@ def test_qwens_layers(load, untested, loaded_plans, launches, monkeypatch, rows)
         result, count = through(loaded, rows, launches)
     assert set(launches) <= loaded_plans and (rows > 16 or count == 8)
     expected, _ = through(start(APART), rows, launches)
-    assert error(result, expected.double()) < (0.015 if rows < 16 else 0.08)
+    assert error(result, expected.double()) < (0.015 if rows < 64 else 0.08)
 
 
 class Stop(Exception):

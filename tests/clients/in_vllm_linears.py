@@ -280,7 +280,7 @@ def test_a_weight_that_vllm_widens_as_it_loads(load, launches, monkeypatch):
 
 def test_a_quantised_router(load):
     loaded = load(QWEN3 | {"num_experts": 64, "quantization_config": FORMATS["autoround-gptq"][0]})
-    assert "Left" not in loaded.line and kernel_of(loaded.model.model.layers[0].mlp.gate)
+    assert loaded.line.startswith("INFO") and kernel_of(loaded.model.model.layers[0].mlp.gate)
 
 
 def test_a_float16_model(load, launches):

@@ -20,8 +20,8 @@ from .linear_kernels import Kernel
 from .model import LAYERS
 from .opaque import Opaque
 
-# Between a decode step and this many rows vLLM overlaps projections on two streams, which a fused norm would end.
-PREFILL_ROWS = 256
+# Up to this many rows the delta net has a second stream for its small projection, which a fused norm would delay.
+OVERLAPPED_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +69,10 @@ class Readers:
 
     first: Product
     ahead: tuple[Tensor, dict[Any, Tensor]] | None = None
+    is_overlapped = False
+
+    def takes_norm(self, rows: int) -> bool:
+        return rows <= self.first.most_rows and not (self.is_overlapped and FEW_TOKENS < rows <= OVERLAPPED_ROWS)
 
     def results(self, x: Tensor, rows: int, norm: Norm | None) -> dict[Any, Tensor]:
         """By the layers that give them."""
@@ -208,7 +212,7 @@ class NormBefore:
 
     def _forward(self, theirs: Callable[..., Any], x: Tensor, residual: Tensor | None = None) -> Any:
         readers = self.readers
-        if not is_eager_matrix(x) or FEW_TOKENS < len(x) <= max(PREFILL_ROWS, readers.first.crossing):
+        if not is_eager_matrix(x) or not readers.takes_norm(len(x)):
             return theirs(x, residual)
         norm = self.stage(x, residual)
         assert norm.out is not None

@@ -184,6 +184,7 @@ def _take(model: Model, module: Any) -> None:
         fusion.attach()
         if isinstance(fusion, Projections) and len(fusion.products) > 1 and hasattr(module, "linear_attn"):
             net = module.linear_attn
+            fusion.is_overlapped = net._ba_stream is not None
             net.forward_cuda = partial(_on_one_stream, net, net.forward_cuda, net._ba_stream)
 
 
