@@ -73,6 +73,11 @@ class AttentionPlan(Plan):
         return 128
 
     @property
+    def most_in_sm(self) -> int | None:
+        """With logical indices no launch of an engine's lies before this one, so it overlaps its predecessor."""
+        return self.blocks_per_sm if self.logical else None
+
+    @property
     def smem_bytes(self) -> int:
         tile = TILE_KEYS * (self.key_bytes | 16)
         sources = 8 * TILE_KEYS * (2 if self.layout == "v4" else 1) + 16
@@ -149,6 +154,8 @@ def _plans_by_size(problem: AttentionProblem, gpu: Gpu) -> tuple[AttentionPlan, 
     small, deep, shallow = _fitted(problem, gpu, 8, 4), _fitted(problem, gpu, heads, 4), _fitted(problem, gpu, heads, 2)
     # Small blocks work while their neighbours wait. One that has an SM to itself needs more stages instead.
     large = shallow if shallow.blocks_per_sm > 1 else deep
+    if heads < 32 and problem.logical:
+        return replace(small, blocks_per_sm=1), replace(deep, blocks_per_sm=1), large  # as splits_for expects
     if heads < 32:
         return small, deep, large
     # Two blocks of 16 heads start sooner than one of 32, where both fit an SM.
