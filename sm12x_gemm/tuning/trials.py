@@ -32,7 +32,7 @@ OTHER_STREAMS = {
 
 
 def _layer(m: int, n: int, k: int, scheme: str) -> LinearProblem:
-    matrix = Matrix(n, k, SCHEMES[scheme].type, SCHEMES[scheme].scales)
+    matrix = Matrix(n, k, SCHEMES[scheme].type, SCHEMES[scheme].scales, dense_scales=scheme == "mxfp4")
     return LinearProblem(m, matrix, whole_scales=matrix.could_have_whole_scales)
 
 

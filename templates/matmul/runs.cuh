@@ -14,13 +14,6 @@ struct Run {
     u32 zero;
 };
 
-template <int RUNS> DEVICE bool has_quick_scales(const Run (&runs)[RUNS][TILES][2]) {
-    u32 all_bits = 0;
-#pragma unroll
-    for (int at = 0; at < RUNS * TILES * 2; ++at) all_bits |= runs[at / 2 / TILES][at / 2 % TILES][at % 2].scale;
-    return ballot(!Format::is_quick(all_bits)) == 0;
-}
-
 // Elements 8 piece to 8 piece + 7 of the runs of a tile's two rows.
 template <bool QUICK> DEVICE void widen_piece(u32 (&pairs)[2][4], const Run (&rows)[2], int piece) {
     const int shift = 8 * piece / SCALE_DEPTH * 8;
@@ -76,16 +69,10 @@ DEVICE void multiply_run(float (&sums)[ROOM][TILES][4], const Run (&runs)[TILES]
     }
 }
 
-// Adds several runs, by the quick way where it MAY be tried and their scales allow. token_piece takes the run first.
-template <int COUNT, bool MAY, int RUNS, int ROOM, class TokenPiece>
+// Adds several runs. token_piece takes the run first.
+template <int COUNT, bool QUICK, int RUNS, int ROOM, class TokenPiece>
 DEVICE void multiply_runs(float (&sums)[ROOM][TILES][4], const Run (&runs)[RUNS][TILES][2], TokenPiece token_piece) {
-    const auto each = [&](auto quick) {
 #pragma unroll
-        for (int r = 0; r < RUNS; ++r)
-            multiply_run<COUNT, decltype(quick)::value>(sums, runs[r],
-                                                        [&](int j, int piece) { return token_piece(r, j, piece); });
-    };
-    if constexpr (MAY && Format::HAS_QUICK)
-        if (has_quick_scales(runs)) return each(Int<true>());
-    each(Int<false>());
+    for (int r = 0; r < RUNS; ++r)
+        multiply_run<COUNT, QUICK>(sums, runs[r], [&](int j, int piece) { return token_piece(r, j, piece); });
 }

@@ -26,7 +26,10 @@ using TokenBoxes = Boxes<BLOCK_M, TOKEN_BITS>;
 // only aligned words. So unless scales are WHOLE, the word around each unit is copied, and readers find the unit in it.
 constexpr bool WHOLE = {{ plan.whole_scales }} || SWIZZLED;
 constexpr int SCALE_SPAN = {{ plan.scale_span }}, ENTRIES = BLOCK_N / SCALE_SPAN, COPY_K = {{ plan.scale_copy_k }};
-constexpr int COPIES = HAS_SCALES ? ceil_div(STAGE_K, COPY_K) : 0;
+// Dense scales that are not aligned come as all the words around a STRETCH of them, one entry after another.
+constexpr bool IN_STRETCHES = SCALES_ARE_DENSE && !WHOLE;
+constexpr int STRETCH = STAGE_K / SCALE_DEPTH;
+constexpr int COPIES = IN_STRETCHES ? ceil_div(STRETCH + 3, 4) : HAS_SCALES ? ceil_div(STAGE_K, COPY_K) : 0;
 constexpr int COPY_BYTES = WHOLE ? COPY_K / SCALE_DEPTH * SCALE_BYTES : 4;
 constexpr bool IS_SKEWED = !WHOLE && UNIT_BYTES < 4;
 // The zero points of each copy come with the word around them.
@@ -64,6 +67,13 @@ DEVICE void copy_weight_scales(StageScales& to, const Weight& weight, const Tile
         if (COPIES * ENTRIES % PRODUCER_THREADS && entry >= ENTRIES) break;
         const u32 k = min(stage * STAGE_K + copy * COPY_K, u32(K - 1)) / COPY_K * COPY_K;
         const int expert = tile.batch.expert, row = weight_row(tile.column, entry * SCALE_SPAN);
+        if constexpr (IN_STRETCHES) {
+            const u8* start = weight.row_scales(expert, row);
+            const int own = stage * STRETCH, byte = own - int((u32(u64(start)) + own) % 4) + 4 * int(copy);
+            const int bytes = clamp(K / SCALE_DEPTH - byte, 0, 4);
+            cp_async_part(to.bytes + 4 * at, start + (bytes ? byte : -int(u32(u64(start)) % 4)), bytes);
+            continue;
+        }
         const u8* from = weight.row_scales(expert, row) + weight.scale_offset(k);
         u8* place = to.bytes + (copy * ENTRIES + entry) * COPY_BYTES;
         if constexpr (IS_SKEWED) copy_word_around(place, from, UNIT_BYTES);
@@ -79,7 +89,7 @@ struct RowScales {
     u32 entry, skew, zero_skew;
 
     DEVICE void point_at(const Weight& weight, const Tile& tile, u32 tile_row) {
-        entry = tile_row / SCALE_SPAN * COPY_BYTES;
+        entry = tile_row / SCALE_SPAN * COPY_BYTES * (IN_STRETCHES ? COPIES : 1);
         const int row = weight_row(tile.column, tile_row);
         skew = IS_SKEWED ? u32(u64(weight.row_scales(tile.batch.expert, row))) : 0;
         zero_skew = HAS_ZEROS ? u32(u64(weight.row_zeros(tile.batch.expert, row))) : 0;
@@ -87,6 +97,8 @@ struct RowScales {
 
     // The stage's element is k + own, where k is a multiple of what the lanes' `own` span.
     DEVICE const u8* find(const StageScales& scales, const Weight& weight, int stage, u32 k, u32 own = 0) const {
+        if constexpr (IN_STRETCHES)
+            return scales.bytes + (entry + (skew + stage * STRETCH) % 4 + own / SCALE_DEPTH) + k / SCALE_DEPTH;
         const auto offset = [](u32 at) {
             return at / COPY_K * ENTRIES * COPY_BYTES + at % COPY_K / SCALE_DEPTH * SCALE_BYTES;
         };
@@ -105,6 +117,18 @@ struct RowScales {
         const u32 word = (k + own) / COPY_K * ENTRIES * 4 + entry / COPY_BYTES * 4;
         const u32 shift = (zero_skew + u32(weight.zero_offset(stage * STAGE_K + k + own))) % 4;
         return {raw(scales, weight, stage, k, own), HAS_ZEROS ? scales.bytes[ZEROS_AT + word + shift] : 0u};
+    }
+
+    // The union of all the words that hold the stage's scales, where each lane of a quad takes its share.
+    DEVICE u32 all_bits(const StageScales& scales) const {
+        static_assert(COPY_BYTES == 4 || !Format::HAS_QUICK);
+        u32 bits = 0;
+#pragma unroll
+        for (int first = 0; first < COPIES; first += 4) {
+            const u32 copy = min(first + in_quad(), COPIES - 1);
+            bits |= *reinterpret_cast<const u32*>(scales.bytes + entry + copy * (IN_STRETCHES ? 4 : 4 * ENTRIES));
+        }
+        return bits;
     }
 
     // Four one-byte scales from that one on.

@@ -37,11 +37,11 @@ struct Trip {
                 Run& run = runs[r][row / 2][row % 2] = {};
                 const auto* from = reinterpret_cast<const Words<RUN_WORDS>*>(rows[row].values + byte_of(first));
                 if (is_real(first, r)) run.values = load_once(from + 4 * r);
-                // In NVFP4 the scales of a whole trip lie at constant offsets from one address.
-                const i64 offset = !IS_WHOLE || SCALE != ScaleType::e4m3 ? weight.scale_offset(k + 4 * RUN_K * r)
-                                   : SWIZZLED                            ? weight.scale_offset(k) + 1024 * r
-                                                                         : i64(k / 16) + 8 * r;
-                if (HAS_SCALES)
+                // Dense scales, and those of a whole trip of swizzled ones, lie at constant offsets from one address.
+                const i64 offset = SCALES_ARE_DENSE       ? i64(k / UNIT_K * UNIT_BYTES) + 4 * RUN_K / SCALE_DEPTH * r
+                                   : SWIZZLED && IS_WHOLE ? weight.scale_offset(k) + 1024 * r
+                                                          : weight.scale_offset(k + 4 * RUN_K * r);
+                if (HAS_SCALES && (!SCALES_ARE_DENSE || is_real(first, r)))
                     run.scale = load(reinterpret_cast<const Unsigned<UNIT_BYTES>*>(rows[row].scales + offset));
                 if (HAS_ZEROS) run.zero = load(rows[row].zeros + weight.zero_offset(k + 4 * RUN_K * r));
             }
@@ -60,8 +60,13 @@ struct Trip {
             for (int at = 0; at < TOKEN_TILES * RUN_K / 8; ++at)
                 early[r][at % TOKEN_TILES][at / TOKEN_TILES] = token_piece(r, at % TOKEN_TILES, at / TOKEN_TILES);
         keep_order();  // ptxas would otherwise start each load only where it is needed, one after another
-        multiply_runs<TOKEN_TILES, true>(sums, runs, [&](int r, int j, int piece) {
-            return r < EARLY_RUNS ? early[r][j][piece] : token_piece(r, j, piece);
+        u32 all_bits = 0;
+#pragma unroll
+        for (int at = 0; at < TRIP_RUNS * TILES * 2; ++at) all_bits |= runs[at / 2 / TILES][at / 2 % TILES][at % 2].scale;
+        by_quickest_way<true>(all_bits, [&](auto quick) {
+            multiply_runs<TOKEN_TILES, decltype(quick)::value>(sums, runs, [&](int r, int j, int piece) {
+                return r < EARLY_RUNS ? early[r][j][piece] : token_piece(r, j, piece);
+            });
         });
     }
 };

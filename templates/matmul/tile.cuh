@@ -33,6 +33,25 @@ struct Consumer {
     }
 };
 
+// Finds the scales of a lane's rows, for each MMA tile and half.
+struct TileScales {
+    RowScales rows[TILES][2];
+
+    DEVICE TileScales(const Consumer& own) {
+#pragma unroll
+        for (int at = 0; at < 2 * TILES; ++at) rows[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
+    }
+
+    // One vote on this serves a whole stage, since each branch keeps the work on its two sides from overlapping.
+    DEVICE u32 all_bits(const Consumer& own) const {
+        u32 bits = 0;
+#pragma unroll
+        for (int at = 0; Format::HAS_QUICK && at < 2 * TILES; ++at)
+            bits |= rows[at / 2][at % 2].all_bits(own.shared.scales[own.ring.slot]);
+        return bits;
+    }
+};
+
 // The core gives multiply<COUNT>(sums, consumer), which adds up a job's stages for COUNT x 8 tokens and releases them.
 /*% include "matmul/cores/" ~ plan.core ~ ".cuh" %*/
 

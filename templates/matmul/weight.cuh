@@ -15,6 +15,7 @@ constexpr int SCALE_ROWS = {{ scales.rows if scales else 128 }}, SCALE_DEPTH = {
 constexpr bool HAS_SCALES = SCALE != ScaleType::none, UE8M0 = SCALE == ScaleType::packed || SCALE == ScaleType::e8m0;
 constexpr int SCALE_BYTES = {{ scales.bytes if scales else 1 }};
 constexpr bool HAS_ZEROS = {{ plan.matrix.zeros }};  // a byte for each scale
+constexpr bool SCALES_ARE_DENSE = {{ plan.matrix.has_scale_bytes }};  // a row's are bytes with no gaps
 // Swizzled scales lie in blocks of 512 bytes, each for 128 rows and 64 elements: [row % 32][row / 32][scale].
 constexpr bool SWIZZLED = {{ plan.matrix.swizzled }};
 
@@ -61,6 +62,14 @@ struct UnscaledValues {
 
 constexpr bool SCALES_SUMS = HAS_SCALES && !Format::SCALES_VALUES;
 constexpr float SUM_GAIN = {{ "1" if plan.tokens else "Format::GAIN" }};
+
+// Calls work(Int<true>()) if the quick way MAY be tried and all the warp's scales allow it, and else work(Int<false>()).
+// `all_bits` is the union of a lane's scales.
+template <bool MAY, class Work> DEVICE void by_quickest_way(u32 all_bits, Work work) {
+    if constexpr (MAY && Format::HAS_QUICK)
+        if (ballot(!Format::is_quick(all_bits)) == 0) return work(Int<true>());
+    work(Int<false>());
+}
 
 // A scale and its zero point, as they are stored.
 struct RawScale { u32 scale, zero; };
@@ -115,7 +124,7 @@ struct Weight {
     DEVICE i64 scale_offset(u32 k) const {
         const u32 index = min(k, u32(K - 1)) / UNIT_K;
         if constexpr (SWIZZLED) return index * UNIT_BYTES / 4 * 512 + index * UNIT_BYTES % 4;
-        else if constexpr (SCALE == ScaleType::e4m3) return index * UNIT_BYTES;
+        else if constexpr (SCALES_ARE_DENSE) return index * UNIT_BYTES;
         else return SCALE == ScaleType::packed ? index / 4 * scale_k_stride + index % 4 : index * scale_k_stride;
     }
 

@@ -1,26 +1,28 @@
 """The kernel that runs several weights on the same few tokens, with a norm before them if the tokens are very few."""
 
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import ClassVar
 
 from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
-from ...base.integers import ceil_div
+from ...base.integers import align, ceil_div
 from ...core import planner
 from ...core.costs import estimate
 from ...core.parameters import I32, Struct
 from ...core.plan import Plan
 from ...core.problem import Problem
+from ..matmul.costs import stream_us
 from ..matmul.norm import NORM_FIELDS, ROW_FIELDS, NormForm
 from .choice import stream_plans
 from .plan import PRODUCT_FIELDS, LinearStreamPlan
 from .problem import LinearProblem
 
 MAX_WEIGHTS = 4
-# A thread holds at most so many pieces of eight elements while its block makes the norm, in so many registers.
-NORM_PIECES, NORM_REGISTERS = 4, 80
+# A thread holds at most so many pieces of eight elements while its block makes the norm. From four rows on, a launch
+# of its own is sooner done than the same norm in every block.
+NORM_PIECES, NORM_ROWS = 4, (1, 2)
 MOST_THREADS = 512
 
 
@@ -38,7 +40,7 @@ class JoinedProblem(Problem):
         if not self.norm:
             return 8, FEW_TOKENS
         each_row = ceil_div(self.parts[0].matrix.k, 8 * MOST_THREADS)
-        return tuple(rows for rows in (1, 2, 4) if rows * each_row <= NORM_PIECES)
+        return tuple(rows for rows in NORM_ROWS if rows * each_row <= NORM_PIECES)
 
     def describe(self) -> str:
         return "norm and " * bool(self.norm) + ", ".join(part.describe() for part in self.parts)
@@ -93,33 +95,44 @@ def _with_registers(plan: LinearStreamPlan, registers: int) -> LinearStreamPlan:
     return replace(plan, spare_registers=plan.spare_registers + registers - plan.registers)
 
 
+def joined_us(plan: JoinedPlan, problem: JoinedProblem, gpu: Gpu) -> float:
+    """The largest weight sets the pace, and the others add their bytes and take places on the SMs."""
+    sizes = [part.matrix.n * part.matrix.row_bytes for part in plan.parts]
+    largest = plan.parts[sizes.index(max(sizes))]
+    together = stream_us(largest, gpu, plan.block_ranges[-1][1], sum(sizes) / max(sizes), problem.m)
+    return max(together, *(_part_us(*each, problem.m, gpu) for each in zip(plan.parts, problem.parts, strict=True)))
+
+
+def _norm_registers(shape: JoinedProblem, rows: int, warps: int) -> int | None:
+    """Those that a thread needs for the norm, or None if it would have too many pieces."""
+    if not shape.norm:
+        return 0
+    pieces = ceil_div(shape.parts[0].matrix.k, 256 * warps)
+    for_weight = 8 if shape.norm.weight_type == "f32" else 4
+    return align(32 + pieces * (8 * rows + for_weight), 8) if rows * pieces <= NORM_PIECES else None
+
+
 @lru_cache(maxsize=256)
 def _ranked(shape: JoinedProblem, rows: int, gpu: Gpu) -> tuple[JoinedPlan, ...]:
-    """For each size of a block and number of registers, every weight's best plan. The lowest sum of times is first."""
+    """For each size of a block and number of registers, every weight's best plan. The fastest comes first."""
     # The warps of a block must suit all the weights, so some may have nothing to do.
     every = [stream_plans(part, ceil_div(rows, 8), gpu, idle_warps=True) for part in shape.parts]
-    least, k, found = NORM_REGISTERS * bool(shape.norm), shape.parts[0].matrix.k, []
-    for warps, registers in sorted({(plan.warps, max(plan.registers, least)) for plans in every for plan in plans}):
-        if shape.norm and rows * ceil_div(k, 256 * warps) > NORM_PIECES:
+    found = []
+    for warps, own in sorted({(plan.warps, plan.registers) for plans in every for plan in plans}):
+        if (for_norm := _norm_registers(shape, rows, warps)) is None:
             continue
-        timed = [
-            [
-                (_part_us(fitted, part, rows, gpu), fitted)
-                for plan in plans
-                if plan.warps == warps and plan.registers <= registers
-                for fitted in [_with_registers(plan, registers)]
-            ]
-            for part, plans in zip(shape.parts, every, strict=True)
+        registers = max(own, for_norm)
+        able = [
+            [_with_registers(plan, registers) for plan in plans if plan.warps == warps and plan.registers <= registers]
+            for plans in every
         ]
-        if all(timed):
-            times, parts = zip(*(min(each, key=lambda pair: pair[0]) for each in timed), strict=True)
-            found.append((sum(times), JoinedPlan(parts=parts, norm=shape.norm, norm_rows=rows * bool(shape.norm))))
-    return tuple(plan for _, plan in sorted(found, key=lambda pair: pair[0]))
-
-
-def largest_us(plan: JoinedPlan, problem: JoinedProblem, gpu: Gpu) -> float:
-    """The time of its slowest product, beside which the others run."""
-    return max(_part_us(*each, problem.m, gpu) for each in zip(plan.parts, problem.parts, strict=True))
+        if all(able):
+            parts = (
+                min(plans, key=partial(_part_us, part=part, rows=rows, gpu=gpu))
+                for part, plans in zip(shape.parts, able, strict=True)
+            )
+            found.append(JoinedPlan(parts=tuple(parts), norm=shape.norm, norm_rows=rows * bool(shape.norm)))
+    return tuple(sorted(dict.fromkeys(found), key=lambda plan: joined_us(plan, replace(shape, m=rows), gpu)))
 
 
 @planner.possible.register

@@ -19,7 +19,7 @@ from ..matmul.norm import MAX_NORM_K, NORM_INPUTS, NORM_OUTPUTS, check_norm, row
 from ..matmul.operand import WeightNames
 from ..matmul.tokens import with_aligned_rows
 from .feed import Feed, Stage
-from .joined import MAX_WEIGHTS, JoinedPlan, JoinedProblem, largest_us
+from .joined import MAX_WEIGHTS, JoinedPlan, JoinedProblem, joined_us
 from .product import Gate, Product
 from .tokens import TokensProblem
 
@@ -35,7 +35,7 @@ LISTED = (
     ),
 )
 OUTS = "out", *(f"out[{at}]" for at in range(1, MAX_WEIGHTS))
-NORM_LAUNCH_US = 1.0  # what a norm takes more in a launch of its own than in each block of the product
+NORM_LAUNCH_US = 0.8  # what a norm takes more in a launch of its own than in each block of the product
 NORM_PREFETCH_SHARE = 2  # of the usual prefetch, since memory would idle during a block's norm too
 
 
@@ -86,7 +86,7 @@ def _is_worthwhile(arguments: Arguments, problem: JoinedProblem, products: Seque
     if others:
         return True
     alone = estimate(planner.plan(first.problem, gpu), first.problem, gpu)
-    return largest_us(planner.plan(problem, gpu), problem, gpu) <= alone + NORM_LAUNCH_US  # type: ignore[arg-type]
+    return joined_us(planner.plan(problem, gpu), problem, gpu) <= alone + NORM_LAUNCH_US  # type: ignore[arg-type]
 
 
 def _joined(

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ...base.formats import FloatType, ScaleFormat, ValueType
+from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, ValueType
 from ...weights.formats import FORMATS, Format, format_of_types
 from ..gemm.problem import MAX_K, MAX_N
 
@@ -20,6 +20,7 @@ class Matrix:
     x_type: FloatType = "bf16"
     zeros: bool = False  # each scale of an integer format has a zero point
     swizzled: bool = False  # NVFP4's scales are in the order of CUTLASS's kernels
+    dense_scales: bool = False  # a row has UE8M0 scales of its own, one byte after another
 
     @property
     def format(self) -> Format:
@@ -69,6 +70,11 @@ class Matrix:
         return not (self.bits == 4 and self.scales.is_ue8m0 and self.x_type == "bf16")
 
     @property
+    def has_scale_bytes(self) -> bool:
+        """Whether a row's scales are several bytes for 128 elements, with no gaps."""
+        return self.dense_scales or (self.format.has_global_scale and not self.swizzled)
+
+    @property
     def could_have_whole_scales(self) -> bool:
         """Whether one aligned copy would get a row's scales for 128 elements, if they are contiguous."""
         return self.scale_depth < 128 and self.block_scale_bytes >= 4 and self.k % 128 == 0
@@ -97,6 +103,7 @@ class Matrix:
             or (not scales and self.x_type == "bf16"),
             "fp16 weights have no scales": self.type != "f16" or not scales,
             "only integers with scales have zero points": not self.zeros or (self.format.is_integer and bool(scales)),
+            "only MX scales can be dense": not self.dense_scales or scales == MXFP4_SCALES,
             "only NVFP4's scales can be swizzled": is_nvfp4 or not self.swizzled,
             "only FP4 can have FP8 scales": not is_nvfp4 or self.type == "e2m1",
             "the scales must cover a known block": not scales or (scales.rows, scales.depth) in self.format.blocks,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ...base.encoding import FLOATS, FP8
-from ...base.formats import SCALE_TYPES, FloatType, ScaleFormat, ScaleType, float_code
+from ...base.formats import MXFP4_SCALES, SCALE_TYPES, FloatType, ScaleFormat, ScaleType, float_code
 from ...base.integers import ceil_div
 from ...core.arguments import Arguments, byte_strides, map_strides
 from ...core.launch import Mapped
@@ -214,7 +214,8 @@ def check_weight(
         zeros = _check_zeros(arguments, names, values, format) if has_zeros else None
         scales, zeros = (each if dims == 3 or each is None else each[None] for each in (scales, zeros))
         assert scales is not None
-        matrix = replace(matrix, scales=ScaleFormat(_SCALE_TYPES[scales.dtype], *block))
+        form = ScaleFormat(_SCALE_TYPES[scales.dtype], *block)
+        matrix = replace(matrix, scales=form, dense_scales=form == MXFP4_SCALES and scales.stride(2) == 1)
 
     if arguments.tensors[names.globals] is not None:
         if not format.has_global_scale:

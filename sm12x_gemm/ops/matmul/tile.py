@@ -154,6 +154,13 @@ class MatmulTilePlan(Plan):
         return 64 if self.stage_k == 64 and self.matrix.block_scale_bytes > 4 else 128
 
     @property
+    def scale_copies(self) -> int:
+        """Those of one entry of scales in a stage."""
+        if self.matrix.has_scale_bytes and not self.whole_scales:
+            return ceil_div(self.stage_k // self.matrix.scale_depth + 3, 4)
+        return ceil_div(self.stage_k, self.scale_copy_k) if self.matrix.scales else 0
+
+    @property
     def suits_producers(self) -> bool:
         """A producer thread copies the scales of one quantised token."""
         return not self.tokens or self.block_m <= self.producer_threads
@@ -165,7 +172,7 @@ class MatmulTilePlan(Plan):
 
     @property
     def stage_bytes(self) -> int:
-        copies = ceil_div(self.stage_k, self.scale_copy_k) if self.matrix.scales else 0
+        copies = self.scale_copies
         each = self.matrix.block_scale_bytes * self.scale_copy_k // 128 if self.whole_scales else 4
         scales = align(copies * self.block_n // self.scale_span * each, 16)
         scales += copies * self.block_n * 4 * self.matrix.zeros

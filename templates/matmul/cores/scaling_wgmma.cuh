@@ -24,10 +24,7 @@ DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i, const
 }
 
 template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
-    RowScales scales[TILES][2];
-#pragma unroll
-    for (int at = 0; at < 2 * TILES; ++at) scales[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
-
+    const TileScales scales(own);
     Ring<STAGES>& ring = own.ring;
 #pragma unroll 1
     for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
@@ -37,7 +34,7 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
         for (int i = 0; i < TILES; ++i) {
             u32 a[STEPS][4];
             float product[COUNT][1][4], rows[2];
-            const auto raw = [&](int half) { return scales[i][half].with_zero(staged, own.weight, stage, 0); };
+            const auto raw = [&](int half) { return scales.rows[i][half].with_zero(staged, own.weight, stage, 0); };
             load_fragments(a, own, i, {raw(0), raw(1)});
             wgmma_fence(a);
 #pragma unroll

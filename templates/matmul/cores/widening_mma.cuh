@@ -17,36 +17,39 @@ DEVICE Words<RUN_WORDS> load_run(const WeightBoxes& boxes, u32 row, u32 first_k)
     return run;
 }
 
-template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
-    // Beside many sums there are registers for one run only. With many tokens, widening is too small a share to be
-    // worth a second copy of the loop for quick scales.
+template <int COUNT, bool QUICK>
+DEVICE void multiply_stage(Sums& sums, const Consumer& own, const RowScales (&scales)[TILES][2], int stage) {
+    // Beside many sums there are registers for one run only.
     constexpr int RUNS = clamp(TILES * TOKEN_TILES > 8 ? 1 : TILES * RUN_WORDS > 4 ? 2 : 4, 1, WARP_K / QUAD_K);
-    constexpr bool TRIES_QUICK = COUNT <= 8;
-    RowScales scales[TILES][2];
+    const int slot = own.ring.slot;
 #pragma unroll
-    for (int at = 0; at < 2 * TILES; ++at) scales[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
-
-    Ring<STAGES>& ring = own.ring;
-#pragma unroll 1
-    for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
-        ring.wait_full();
+    for (int first = 0; first < WARP_K; first += RUNS * QUAD_K) {
+        const auto k_of = [&](int r) { return u32(own.warp_k * WARP_K + first + r * QUAD_K); };
+        Run runs[RUNS][TILES][2];
 #pragma unroll
-        for (int first = 0; first < WARP_K; first += RUNS * QUAD_K) {
-            const auto k_of = [&](int r) { return u32(own.warp_k * WARP_K + first + r * QUAD_K); };
-            Run runs[RUNS][TILES][2];
-#pragma unroll
-            for (int at = 0; at < RUNS * TILES * 2; ++at) {
-                const int r = at / 2 / TILES, i = at / 2 % TILES, half = at % 2;
-                const RawScale raw = scales[i][half].with_zero(own.shared.scales[ring.slot], own.weight, stage, k_of(r),
-                                                               in_quad() * RUN_K);
-                const u32 row = tile_row_of(own.warp_n, i, half, quad());
-                runs[r][i][half] = {load_run(own.shared.weights[ring.slot], row, k_of(r)), raw.scale, raw.zero};
-            }
-            multiply_runs<COUNT, TRIES_QUICK>(sums, runs, [&](int r, int j, int piece) {
-                const u32 place = TokenBoxes::place(quad(), 2 * (in_quad() * RUN_K + 8 * piece), 2 * k_of(r));
-                return *reinterpret_cast<const Words<4>*>(own.shared.tokens[ring.slot].bytes + place + 8 * j * 128);
-            });
+        for (int at = 0; at < RUNS * TILES * 2; ++at) {
+            const int r = at / 2 / TILES, i = at / 2 % TILES, half = at % 2;
+            const RawScale raw =
+                scales[i][half].with_zero(own.shared.scales[slot], own.weight, stage, k_of(r), in_quad() * RUN_K);
+            const u32 row = tile_row_of(own.warp_n, i, half, quad());
+            runs[r][i][half] = {load_run(own.shared.weights[slot], row, k_of(r)), raw.scale, raw.zero};
         }
-        ring.release();
+        multiply_runs<COUNT, QUICK>(sums, runs, [&](int r, int j, int piece) {
+            const u32 place = TokenBoxes::place(quad(), 2 * (in_quad() * RUN_K + 8 * piece), 2 * k_of(r));
+            return *reinterpret_cast<const Words<4>*>(own.shared.tokens[slot].bytes + place + 8 * j * 128);
+        });
+    }
+}
+
+template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
+    const TileScales scales(own);
+#pragma unroll 1
+    for (int stage = own.job.first; stage < own.job.end; ++stage, own.ring.advance()) {
+        own.ring.wait_full();
+        // With many tokens, widening is too small a share to be worth a second copy of the loop for quick scales.
+        by_quickest_way<COUNT <= 8>(scales.all_bits(own), [&](auto quick) {
+            multiply_stage<COUNT, decltype(quick)::value>(sums, own, scales.rows, stage);
+        });
+        own.ring.release();
     }
 }

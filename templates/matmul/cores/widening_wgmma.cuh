@@ -22,14 +22,16 @@ template <bool QUICK> DEVICE void scale_fragments(u32 (&a)[4][4], RawScale top, 
     }
 }
 
-// `raw` has each turn's scales for the two halves of its tile.
-template <int COUNT, bool QUICK, class LoadScales>
-DEVICE void multiply_stage(Sums& sums, const Consumer& own, u32 tokens, RawScale (&raw)[TURNS][2],
-                           LoadScales load_scales) {
+template <int COUNT, bool QUICK>
+DEVICE void multiply_stage(Sums& sums, const Consumer& own, const RowScales (&scales)[TILES][2], int stage, u32 tokens) {
     Picked<4> picked[TURNS];
+    RawScale raw[TURNS][2];
     const auto load_turn = [&](int turn) {
         picked[turn].load(own, turn % TILES, turn / TILES * 64);
-        load_scales(turn);
+#pragma unroll
+        for (int half = 0; half < 2; ++half)
+            raw[turn][half] = scales[turn % TILES][half].with_zero(own.shared.scales[own.ring.slot], own.weight, stage,
+                                                                   turn / TILES * 64, OWN_K * in_quad());
     };
 #pragma unroll
     for (int turn = 0; turn < TURNS; ++turn) {
@@ -53,33 +55,14 @@ DEVICE void multiply_stage(Sums& sums, const Consumer& own, u32 tokens, RawScale
 }
 
 template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
-    RowScales scales[TILES][2];
-#pragma unroll
-    for (int at = 0; at < 2 * TILES; ++at) scales[at / 2][at % 2] = own.scales_of(at / 2, at % 2);
-
-    Ring<STAGES>& ring = own.ring;
+    const TileScales scales(own);
 #pragma unroll 1
-    for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
+    for (int stage = own.job.first; stage < own.job.end; ++stage, own.ring.advance()) {
         const u32 tokens = wait_for_tokens(own);
-        RawScale raw[TURNS][2];
-        const auto load_scales = [&](int turn) {
-#pragma unroll
-            for (int half = 0; half < 2; ++half)
-                raw[turn][half] = scales[turn % TILES][half].with_zero(own.shared.scales[ring.slot], own.weight, stage,
-                                                                       turn / TILES * 64, OWN_K * in_quad());
-        };
-        // One vote serves the whole stage, since a branch in each turn would keep the turns from overlapping.
-        if constexpr (Format::HAS_QUICK && COUNT <= 12 && LOADS_AHEAD) {
-            u32 all_bits = 0;
-#pragma unroll
-            for (int turn = 0; turn < TURNS; ++turn)
-                load_scales(turn), all_bits |= raw[turn][0].scale | raw[turn][1].scale;
-            if (ballot(!Format::is_quick(all_bits))) multiply_stage<COUNT, false>(sums, own, tokens, raw, [](int) {});
-            else multiply_stage<COUNT, true>(sums, own, tokens, raw, [](int) {});
-        } else {
-            multiply_stage<COUNT, false>(sums, own, tokens, raw, load_scales);
-        }
+        by_quickest_way<COUNT <= 16 && LOADS_AHEAD>(scales.all_bits(own), [&](auto quick) {
+            multiply_stage<COUNT, decltype(quick)::value>(sums, own, scales.rows, stage, tokens);
+        });
         // The MMAs have consumed all that TMA wrote, so no fence is needed.
-        mbarrier_arrive(ring.empty());
+        mbarrier_arrive(own.ring.empty());
     }
 }

@@ -6,7 +6,7 @@ struct Format : E2m1Values {
 
     // The scales of real weights are under 2. One factor then serves for both the scale and the 2^126, where a larger
     // scale would overflow it.
-    static DEVICE bool is_quick(u32 all_bits) { return all_bits < 128; }
+    static DEVICE bool is_quick(u32 all_bits) { return (all_bits & 0x80808080) == 0; }
 
     template <bool QUICK> static DEVICE u32 factors(u32 top, u32 bottom) {
         if constexpr (QUICK) return ((top + 126) << 7) + ((bottom + 126) << 23);

@@ -27,7 +27,7 @@ def kernels(case, launches):
 
 
 @pytest.mark.parametrize(
-    ("rows", "expected"), [(3, ["linear_joined"]), (9, ["linear_tokens", "linear_joined"])], ids=["3", "9"]
+    ("rows", "expected"), [(2, ["linear_joined"]), (9, ["linear_tokens", "linear_joined"])], ids=["2", "9"]
 )
 def test_a_norm_and_weights_of_any_formats_share_a_launch(device, launches, rows, expected):
     assert kernels(staged(rows, K, MIXED, device, norm=WHOLE_NORM, bias=torch.float32), launches) == expected
@@ -90,10 +90,10 @@ def test_the_reference_and_the_call_agree_on_gemmas_norm(device):
 
 
 def test_a_nan_stays_in_its_row(device):
-    case = staged(3, K, MIXED, device, norm=WHOLE_NORM, bias=torch.float32)
+    case = staged(2, K, MIXED, device, norm=WHOLE_NORM, bias=torch.float32)
     case.x[1, 5] = torch.nan
     for result in case.run():
-        assert result.isnan().all(1).tolist() == [False, True, False] and not result[::2].isnan().any()
+        assert result.isnan().all(1).tolist() == [False, True] and not result[0].isnan().any()
 
 
 def test_a_batch_of_weights_takes_strided_heads(device):
