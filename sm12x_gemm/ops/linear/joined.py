@@ -24,6 +24,7 @@ MAX_WEIGHTS = 4
 # of its own is sooner done than the same norm in every block.
 NORM_PIECES, NORM_ROWS = 4, (1, 2)
 MOST_THREADS = 512
+LATE_SHARE = 0.2  # of the launch's time, added where a small weight has twice the trips of the largest
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +101,9 @@ def joined_us(plan: JoinedPlan, problem: JoinedProblem, gpu: Gpu) -> float:
     sizes = [part.matrix.n * part.matrix.row_bytes for part in plan.parts]
     largest = plan.parts[sizes.index(max(sizes))]
     together = stream_us(largest, gpu, plan.block_ranges[-1][1], sum(sizes) / max(sizes), problem.m)
+    # While memory is busy, every weight's trips take equally long. So one that has more of them ends later.
+    waves = ceil_div(plan.block_ranges[-1][1], gpu.sms * plan.blocks_per_sm)
+    together *= 1 + LATE_SHARE * max(0, max(part.trips for part in plan.parts) / (largest.trips * waves) - 1)
     return max(together, *(_part_us(*each, problem.m, gpu) for each in zip(plan.parts, problem.parts, strict=True)))
 
 

@@ -62,6 +62,7 @@ class MatmulCosts(Costs):
     ring_copy_us: float = 0.0016  # to copy 256 bytes from L2, as 128 values of a token are
     ring_gather_us: float = 0.00707  # more, where producers gather them
     ring_shallow_share: float = 0.0313  # of the memory time, added for each 256 rows that an SM reads in short pieces
+    ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
     ring_job_us: float = 0.309  # to start and end a tile
     ring_output_us: float = 9.3e-05  # more for each of its results
     ring_sum_us: float = 7.6e-05  # for each result of each warp, where warps share K

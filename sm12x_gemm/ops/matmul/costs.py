@@ -114,6 +114,7 @@ class RingTimes:
         # Memory is read 256 bytes at a time, of which a shallow stage leaves some waiting in L2.
         is_shallow = row_bytes < 256 and matrix.row_bytes > 512
         self._memory *= 1 + costs.ring_shallow_share * is_shallow * plan.block_n * plan.blocks_per_sm / 256
+        self._memory *= 1 + costs.ring_narrow_share * (plan.warps_k > 1 and matrix.bits == 4)
 
         each_output = costs.ring_output_us + costs.ring_sum_us * (plan.warps_k - 1)
         # One block's results partly overlap the other's main loop.

@@ -201,7 +201,8 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
-    if plan.is_brief and plan.block_m <= 16:
+    if plan.warps_k > 1 and plan.block_m <= 16 and (plan.is_brief or plan.scale_span == 1):
+        # Scales of single rows come through L1, of which a deeper ring would leave too little.
         room = min(room, BRIEF_SMEM_BYTES)
     for stage_k in _stage_depths(plan):
         deep = replace(plan, stage_k=stage_k)

@@ -99,7 +99,7 @@ def test_experts(device, name, tokens):
     loaded.load_state_dict(layer.state_dict())
     case = testing.moe(tokens, 4, 2, 128, 128, device)
     routing, result = (case.topk_ids, case.topk_weights), loaded(case.x, case.topk_ids, case.topk_weights)
-    exact = reference.moe(case.x, layer._weight("w13"), layer._weight("w2"), *routing, out=case.x.double())
+    exact = reference.moe(case.x, layer.weight_of("w13"), layer.weight_of("w2"), *routing, out=case.x.double())
     assert error(result, exact) < 5e-3
     unquantised = reference.moe(case.x, w13, w2, *routing, out=case.x.double())
     assert error(result, unquantised) < (0.25 if "int4" in name else 0.02)

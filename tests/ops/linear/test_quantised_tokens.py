@@ -175,6 +175,6 @@ def test_the_experts_module_passes_the_wish_on(device):
     w13, w2, x = (random.normal(shape, torch.bfloat16) for shape in ((2, 128, 64), (2, 64, 64), (3, 64)))
     routing = int32([[0], [1], [0]], device), torch.ones(3, 1, device=device)
     module = sm12x_gemm.nn.Experts.from_float(w13, w2, "nvfp4", quantize_input=True)
-    weights = module._weight("w13"), module._weight("w2")
+    weights = module.weight_of("w13"), module.weight_of("w2")
     assert same_bits(module(x, *routing), sm12x_gemm.moe(x, *weights, *routing, quantize_input=True))
     assert not same_bits(module(x, *routing), sm12x_gemm.moe(x, *weights, *routing))
