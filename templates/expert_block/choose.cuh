@@ -19,6 +19,12 @@ DEVICE bool is_expert(int i) {
     return lane() < GROUPS * GROUP_LANES && lane() % GROUP_LANES + i * GROUP_LANES < GROUP_SIZE;
 }
 
+// A lane that has no such expert may still load.
+DEVICE int any_expert(int i) { return is_expert(i) ? own_expert(i) : 0; }
+
+// The value is worked out first: NVRTC 13 may read zeros too soon if an instruction that can be skipped replaces them.
+template <class T> DEVICE T or_zero(bool is_kept, T value) { return is_kept ? value : 0; }
+
 // Keys are in the order of their values. No value has the key 0, which marks what cannot be chosen.
 DEVICE u32 key_of(float value) {
     const u32 bits = as_bits(value + 0.0f);  // the sum turns -0 into 0
@@ -35,10 +41,10 @@ struct Scorer {
         if constexpr (SCORING == Scoring::sigmoid) return sigmoid(logit);
         // Near 1 the logarithm is too coarse, so a series takes its place.
         const float e = exp_approx(-fabsf(logit));
-        const float rest = e < 0.0625f ? e * (1.0f + e * (-0.5f + e * (0.33333333f - 0.25f * e)))
-                                       : 0.69314718f * log2_approx(1.0f + e);
-        const float softplus = fmaxf(logit, 0.0f) + rest;
-        return softplus < 1e-30f ? 0.0f : softplus * rsqrt_approx(softplus);
+        const float series = e * (1.0f + e * (-0.5f + e * (0.33333333f - 0.25f * e)));
+        const float logarithm = 0.69314718f * log2_approx(1.0f + e);
+        const float softplus = fmaxf(logit, 0.0f) + (e < 0.0625f ? series : logarithm);
+        return softplus * rsqrt_approx(fmaxf(softplus, 1e-30f));
     }
 };
 
@@ -51,10 +57,10 @@ DEVICE Scorer scorer_for(const LaneLogits& logits) {
         u32 largest = 0;
         float sum = 0;
 #pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; ++i) largest = max(largest, is_expert(i) ? key_of(logits[i]) : 0);
+        for (int i = 0; i < LANE_EXPERTS; ++i) largest = max(largest, or_zero(is_expert(i), key_of(logits[i])));
         scorer.shift = value_of(warp_max(largest));
 #pragma unroll
-        for (int i = 0; i < LANE_EXPERTS; ++i) sum += is_expert(i) ? scorer(logits[i]) : 0.0f;
+        for (int i = 0; i < LANE_EXPERTS; ++i) sum += or_zero(is_expert(i), scorer(logits[i]));
         scorer.factor = rcp_approx(warp_total(sum));
     }
     return scorer;
@@ -115,7 +121,7 @@ struct Chooser {
     DEVICE void load_logits(LaneLogits& own, int token) const {
 #pragma unroll
         for (int i = 0; i < LANE_EXPERTS; ++i)
-            own[i] = is_expert(i) ? load(logits + i64(token) * EXPERTS + own_expert(i)) : 0.0f;
+            own[i] = load(logits + i64(token) * EXPERTS + any_expert(i));
     }
 
     // Lane j gets choice j, for j below `count`. With no bias the logits are the keys, as every score grows with them.
@@ -124,12 +130,12 @@ struct Chooser {
         load_logits(own, token);
 #pragma unroll
         for (int i = 0; i < LANE_EXPERTS; ++i)
-            biases[i] = HAS_BIAS && is_expert(i) ? load_float<CHOICE_BIAS>(bias, own_expert(i)) : 0.0f;
+            biases[i] = HAS_BIAS ? load_float<CHOICE_BIAS>(bias, any_expert(i)) : 0.0f;
         const Scorer score = HAS_BIAS ? scorer_for(own) : Scorer();
         LaneKeys keys;
 #pragma unroll
         for (int i = 0; i < LANE_EXPERTS; ++i)
-            keys[i] = is_expert(i) ? key_of(HAS_BIAS ? score(own[i]) + biases[i] : own[i]) : 0;
+            keys[i] = or_zero(is_expert(i), key_of(HAS_BIAS ? score(own[i]) + biases[i] : own[i]));
         if constexpr (TOP_GROUPS < GROUPS) keep_best_groups(keys);
         return best_experts(keys, count);
     }
@@ -139,13 +145,13 @@ struct Chooser {
         const float logit = load(logits + i64(token) * EXPERTS + max(id, 0));
         Scorer score;
         if constexpr (SCORING == Scoring::softmax && RENORMALIZES) {
-            score.shift = value_of(warp_max(id < 0 ? 0 : key_of(logit)));
+            score.shift = value_of(warp_max(or_zero(id >= 0, key_of(logit))));
         } else if constexpr (SCORING == Scoring::softmax) {
             LaneLogits own;
             load_logits(own, token);
             score = scorer_for(own);
         }
-        const float weight = id < 0 ? 0.0f : score(logit);
+        const float weight = or_zero(id >= 0, score(logit));
         return scale * (RENORMALIZES ? weight / (warp_total(weight) + 1e-20f) : weight);
     }
 

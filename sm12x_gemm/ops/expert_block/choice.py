@@ -88,10 +88,13 @@ def _with_shared_warps(plan: DownPlan, matrix: Matrix) -> DownPlan:
 
 
 def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> ExpertStreamPlan:
+    # The further code beside 4-bit weights, and beside a last trip that is not whole, would make ptxas spill. So would
+    # all that it keeps in flight on SM12x.
+    is_tight = plan.matrix.bits == 4 and (isinstance(plan, DownPlan) or plan.matrix.row_bytes % plan.trip_bytes > 0)
+    plan = replace(plan, spare_registers=8 * (gpu.is_sm12x + is_tight))
     if isinstance(plan, DownPlan):
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
-    plan = replace(plan, spare_registers=8 * gpu.is_sm12x)  # ptxas keeps more in flight there, and would spill
     if shape.shared:
         plan = replace(plan, shared=_beside(plan, shape.shared, 1, plan.warps, early=True))
     own = {field.name: getattr(plan, field.name) for field in fields(plan)}
