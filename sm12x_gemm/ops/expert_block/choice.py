@@ -87,11 +87,15 @@ def _with_shared_warps(plan: DownPlan, matrix: Matrix) -> DownPlan:
     return replace(plan, warps=plan.warps + further, shared=shared, shared_warps=further)
 
 
+def _is_tight(plan: ExpertStreamPlan) -> bool:
+    """Whether ptxas would spill once the block's code is added. On SM12x it keeps more in flight, and always would."""
+    matrix = plan.matrix
+    has_room = not isinstance(plan, DownPlan) or (matrix.format.has_global_scale and plan.trip_bytes == max(TRIP_BYTES))
+    return matrix.bits == 4 and (matrix.row_bytes % plan.trip_bytes > 0 or not has_room)
+
+
 def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> ExpertStreamPlan:
-    # The further code beside 4-bit weights, and beside a last trip that is not whole, would make ptxas spill. So would
-    # all that it keeps in flight on SM12x.
-    is_tight = plan.matrix.bits == 4 and (isinstance(plan, DownPlan) or plan.matrix.row_bytes % plan.trip_bytes > 0)
-    plan = replace(plan, spare_registers=8 * (gpu.is_sm12x + is_tight))
+    plan = replace(plan, spare_registers=8 * (gpu.is_sm12x + _is_tight(plan)))
     if isinstance(plan, DownPlan):
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
