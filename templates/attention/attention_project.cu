@@ -8,7 +8,7 @@
 constexpr int THREADS = {{ plan.threads }}, CLUSTER = {{ plan.cluster }}, EACH = {{ plan.splits_per_lane }};
 constexpr int OUTPUTS = {{ plan.outputs }} / CLUSTER, TILES = OUTPUTS / 16;  // of a block
 constexpr int WARPS = THREADS / 32, COLUMNS = 8;
-static_assert(CLUSTER * WARPS * 16 == VALUE_DIM);
+static_assert(CLUSTER * WARPS * 16 == VALUE_DIM && COLUMNS * OUTPUTS <= 2 * THREADS);
 
 /*% include "attention/merge.cuh" %*/
 
@@ -30,13 +30,14 @@ static_assert(sizeof(Shared) == {{ plan.smem_bytes }}, "ProjectPlan.smem_bytes d
 
 extern "C" __global__ void __launch_bounds__(THREADS) sm12x_attention_project(const __grid_constant__ Params p) {
     Shared& shared = shared_memory<Shared>();
-    const u32 rank = blockIdx.x % CLUSTER, warp = threadIdx.x / 32, way = quad() % p.ways;
+    const u32 rank = blockIdx.x % CLUSTER, warp = threadIdx.x / 32, way = quad() & (p.ways - 1);
+    const int way_bits = popcount(p.ways - 1);
     griddep_inputs_are_final();
 
     // The grid has whole clusters, and never more than there are units.
     u32 unit = blockIdx.x / CLUSTER;
     do {
-        const u32 head = unit % p.results.heads, first_row = unit / p.results.heads * (COLUMNS / p.ways);
+        const u32 head = unit % p.results.heads, first_row = unit / p.results.heads * (COLUMNS >> way_bits);
         // A warp multiplies 128 dimensions, of which a lane has eight in each run of 32.
         const u8* own_weights = p.weight + head * p.weight_head + (rank * OUTPUTS + quad()) * p.weight_row;
         Words<4> weights[2 * TILES][4];
@@ -47,7 +48,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sm12x_attention_project(co
                 weights[i][run] = load_once(reinterpret_cast<const Words<4>*>(own_weights + 8 * i * p.weight_row) +
                                             16 * warp + 4 * run + in_quad());
         // Rows past the last repeat it, and are not written.
-        const i64 split = (i64(min(first_row + quad() / p.ways, p.rows - 1)) * p.results.heads + head) * p.splits + way;
+        const u32 own_row = min(first_row + (quad() >> way_bits), p.rows - 1);
+        const i64 split = (i64(own_row) * p.results.heads + head) * p.splits + way;
         const float* own_sums = p.split_sums + split * VALUE_DIM + 16 * (rank * WARPS + warp) + 4 * in_quad();
         griddep_wait();
         griddep_launch_dependents();
@@ -81,13 +83,13 @@ extern "C" __global__ void __launch_bounds__(THREADS) sm12x_attention_project(co
         }
         sync_block();
 
-        for (u32 at = 2 * threadIdx.x; at < COLUMNS * OUTPUTS; at += 2 * THREADS) {
-            const u32 column = at / OUTPUTS, output = at % OUTPUTS, row = first_row + column / p.ways;
+        if (const u32 at = 2 * threadIdx.x; at < COLUMNS * OUTPUTS) {
+            const u32 column = at / OUTPUTS, output = at % OUTPUTS, row = first_row + (column >> way_bits);
             float pair[2] = {};
 #pragma unroll
             for (int e = 0; e < 2 * WARPS; ++e) pair[e % 2] += shared.products[e / 2][column][output + e % 2];
             u8* out = p.results.out + row * p.results.out_request + head * p.results.out_head;
-            if (column % p.ways == 0 && row < p.rows)
+            if (!(column & (p.ways - 1)) && row < p.rows)
                 store(reinterpret_cast<u32*>(out + 2 * (rank * OUTPUTS + output)), cvt_bf16x2(pair[0], pair[1]));
         }
         sync_cluster_relaxed();  // the others may still be reading this block
