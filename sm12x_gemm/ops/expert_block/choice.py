@@ -107,10 +107,8 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
 
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
-    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu))
-    able = [plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes]
-    # Blocks of one warp are so many that their looks at the ids delay the choice.
-    return tuple([plan for plan in able if plan.warps > 1] or able)
+    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu) if plan.cluster == 1)
+    return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
 
 
 @planner.possible.register
