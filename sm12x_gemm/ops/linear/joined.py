@@ -39,7 +39,9 @@ class JoinedProblem(Problem):
     def sizes(self) -> tuple[int, ...]:
         """The most rows of each of its kernels. There are none where a block could not hold even one row's norm."""
         if not self.norm:
-            return 8, FEW_TOKENS
+            # Beside two tiles of tokens, a large weight of four bits is sooner done by the tile kernel.
+            largest = max((part.matrix for part in self.parts), key=lambda matrix: matrix.n * matrix.bits)
+            return (8,) if largest.bits == 4 else (8, FEW_TOKENS)
         each_row = ceil_div(self.parts[0].matrix.k, 8 * MOST_THREADS)
         return tuple(rows for rows in NORM_ROWS if rows * each_row <= NORM_PIECES)
 
@@ -121,6 +123,8 @@ def _ranked(shape: JoinedProblem, rows: int, gpu: Gpu) -> tuple[JoinedPlan, ...]
     """For each size of a block and number of registers, every weight's best plan. The fastest comes first."""
     # The warps of a block must suit all the weights, so some may have nothing to do.
     every = [stream_plans(part, ceil_div(rows, 8), gpu, idle_warps=True) for part in shape.parts]
+    if rows <= 8:  # warps of two tiles were up to a tenth slower here than estimated
+        every = [tuple(plan for plan in plans if plan.tiles == 1) for plans in every]
     found = []
     for warps, own in sorted({(plan.warps, plan.registers) for plans in every for plan in plans}):
         if (for_norm := _norm_registers(shape, rows, warps)) is None:
@@ -136,7 +140,12 @@ def _ranked(shape: JoinedProblem, rows: int, gpu: Gpu) -> tuple[JoinedPlan, ...]
                 for part, plans in zip(shape.parts, able, strict=True)
             )
             found.append(JoinedPlan(parts=tuple(parts), norm=shape.norm, norm_rows=rows * bool(shape.norm)))
-    return tuple(sorted(dict.fromkeys(found), key=lambda plan: joined_us(plan, replace(shape, m=rows), gpu)))
+
+    def rank(plan: JoinedPlan) -> tuple[bool, float]:
+        """With few rows, blocks of under eight warps lose half a microsecond that the estimate does not see."""
+        return rows <= 8 and plan.threads < 256, joined_us(plan, replace(shape, m=rows), gpu)
+
+    return tuple(sorted(dict.fromkeys(found), key=rank))
 
 
 @planner.possible.register

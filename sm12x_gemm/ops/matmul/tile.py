@@ -201,9 +201,10 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
-    if plan.warps_k > 1 and plan.block_m <= 16 and (plan.is_brief or plan.scale_span == 1):
-        # Scales of single rows come through L1, of which a deeper ring would leave too little.
-        room = min(room, BRIEF_SMEM_BYTES)
+    # Scales of single rows come through L1, of which a deep ring leaves little. That slows narrow tiles, and MXFP4.
+    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.dense_scales)
+    if plan.block_m <= 16 and (plan.is_brief or needs_l1):
+        room = min(room, BRIEF_SMEM_BYTES // plan.blocks_per_sm)
     for stage_k in _stage_depths(plan):
         deep = replace(plan, stage_k=stage_k)
         deep = replace(deep, stages=min(MAX_STAGES, room // deep.stage_bytes))
