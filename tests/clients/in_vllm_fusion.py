@@ -123,7 +123,7 @@ class Stop(Exception):
 def test_v32s_projections(load, loaded_plans, launches, monkeypatch, skips_topk):
     def projected(variables):
         loaded = load(V32, variables=variables)
-        layer, x = loaded.model.model.layers[0], tokens(3, 256, loaded.device)
+        layer, x = loaded.model.model.layers[0], tokens(2, 256, loaded.device)
         layer.self_attn.skip_topk, seen = skips_topk, []
 
         def norm_and_rope(positions, q, weight, eps, kv, *others, **options):
@@ -138,7 +138,7 @@ def test_v32s_projections(load, loaded_plans, launches, monkeypatch, skips_topk)
         monkeypatch.setattr("vllm.models.deepseek_v32.attention.fused_q", stop)
         launches.clear()
         with set_forward_context(None, loaded.config, slot_mapping={}), pytest.raises(Stop):
-            layer(torch.arange(3), x, x.flip(0))
+            layer(torch.arange(2), x, x.flip(0))
         assert set(launches) <= loaded_plans
         return seen, len(launches)
 

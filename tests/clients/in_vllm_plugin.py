@@ -240,15 +240,22 @@ def test_without_parts_the_logits_are_still_loaded_with_the_model(loader, serve,
     """With --enforce-eager nothing else would load them before the first request."""
     monkeypatch.setattr(runtime.Runtime, "load_all", lambda self, wanted: plans.update(wanted))
     plans, fields = set(), SimpleNamespace(index_n_heads=32, index_head_dim=128, index_topk=2048)
-    options = {"vllm_config": object(), "model_config": SimpleNamespace(hf_text_config=fields, dtype=torch.float16)}
+    options = {"vllm_config": object(), "model_config": SimpleNamespace(hf_text_config=fields, dtype=torch.float32)}
     build = loader.initialize_model
     serve(CARD, VLLM_DEEP_GEMM_WARMUP="relax")
     model = loader.BaseModelLoader().load_model(lambda: loader.initialize_model(**options))
     assert model is build.return_value and loader.initialize_model is build
     build.assert_called_once_with(**options)
-    reason = "the model's dtype is torch.float16" if VERSION >= "0.35" else f"0.35 or newer, and this is {VERSION}"
+    reason = "the model's dtype is torch.float32" if VERSION >= "0.35" else f"0.35 or newer, and this is {VERSION}"
     assert server.lines[-1].startswith("INFO") and reason in server.lines[-1]
     assert {plan.page for plan in plans if plan.template == "logits/logits.cu"} == {0, 64}
+
+
+def test_a_configuration_that_has_changed_still_loads(loader, serve, server):
+    serve(CARD)
+    options = {"vllm_config": object(), "model_config": SimpleNamespace(hf_text_config=object(), dtype=torch.bfloat16)}
+    model = loader.BaseModelLoader().load_model(lambda: loader.initialize_model(**options))
+    assert model is loader.initialize_model.return_value and "runs no part of this model" in server.lines[-1]
 
 
 def test_a_loader_that_has_changed_still_loads(loader, server):

@@ -93,8 +93,10 @@ class Load:
         if not model.is_tested:
             self.remarks.append(f"vLLM {self.version} is untested, so a part runs only after a trial on a tiny layer")
         probes = attention.PROBES if self.adoption.offer(attention.PART, model) else ()
-        finer = *[expert_sizes.FINER_SCALES] * model.is_tested, *shards.hooks(model.config.quant_config)
-        with seams.hooked(*probes, *finer):
+        if isinstance(for_shards := self.adoption.attempt(lambda: shards.hooks(model.config.quant_config)), str):
+            self.remarks.append(f"Shards that vLLM refuses stay refused, as {for_shards}")
+            for_shards = []
+        with seams.hooked(*probes, *[expert_sizes.FINER_SCALES] * model.is_tested, *for_shards):
             model.root = build()
         self.adoption.attempt(draft_head.expect, model)
         if failure := self.adoption.attempt(self._take_layers, model):

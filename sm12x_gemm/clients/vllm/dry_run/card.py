@@ -131,7 +131,9 @@ def _claim_in_torch(gpu: Gpu) -> None:
         Stream=_Idle,
         Event=_Idle,
     )
-    vars(torch.accelerator).update(current_device_index=_always(DEVICE.index), current_stream=_always(_Idle()))
+    vars(torch.accelerator).update(
+        current_device_index=_always(DEVICE.index), current_stream=_always(_Idle()), empty_cache=_always(None)
+    )
     vars(torch).update(Stream=_Idle, Event=_Idle)
 
 
