@@ -1,16 +1,11 @@
 // The second half of an expert layer on enough tokens that some share an expert. A block gives some columns of all
 // tokens. Its warps take the experts in turn, so each is read once, and then each token's slots are added in order.
-// Where such blocks would be too few to load the SMs evenly, those of a cluster share the experts.
 /*% include "moe/down.cuh" %*/
 
 constexpr int MAX_SLOTS = {{ plan.max_slots }}, COLUMNS = 16 * TILES;
 // The shared expert has further slots: PARTS for each token, which share its K.
 constexpr int PARTS = {{ plan.shared.warps_k if plan.shared else 0 }}, ALL_SLOTS = {{ plan.all_slots }};
-constexpr int CLUSTER = {{ plan.cluster }};
-static_assert(WARPS_K == 1 && (CLUSTER == 1 || PARTS == 0));
-
-DEVICE int rank() { return blockIdx.x % CLUSTER; }
-DEVICE int first_column() { return blockIdx.x / CLUSTER * COLUMNS; }
+static_assert(WARPS_K == 1);
 
 // Up to eight slots of one expert are a batch, which is known by its first slot.
 struct Shared {
@@ -39,7 +34,7 @@ DEVICE void find_batches(const Params& p, Shared& shared) {
     sync_block();
     for (int slot = threadIdx.x; slot < MAX_SLOTS; slot += THREADS) {
         const int expert = shared.experts[slot];
-        if (expert < 0 || expert % CLUSTER != rank()) continue;
+        if (expert < 0) continue;
         // A bit for each slot of the same expert.
         u32 same[ceil_div(MAX_SLOTS, 32)] = {};
         int before = 0, after = 0;
@@ -67,7 +62,7 @@ DEVICE void find_batches(const Params& p, Shared& shared) {
 template <class AnyWeight, class HiddenAt, class SlotAt>
 DEVICE void multiply_batch(Shared& shared, const AnyWeight& weight, int expert, int count, HiddenAt hidden_at,
                            SlotAt slot_at, int warp_k) {
-    const auto row_of = [&](int tile, int half) { return first_column() + 16 * tile + 8 * half + quad(); };
+    const auto row_of = [&](int tile, int half) { return int(blockIdx.x) * COLUMNS + 16 * tile + 8 * half + quad(); };
     decltype(weight.load_factors(0, 0)) factors[TILES][2];
 #pragma unroll
     for (int at = 0; at < 2 * TILES; ++at)
@@ -114,24 +109,18 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
     }
 /*% endif %*/
     griddep_wait();
-    if constexpr (CLUSTER > 1) sync_cluster();
-    else sync_block();
-    for (int at = threadIdx.x * CLUSTER + rank(); at < p.tokens * COLUMNS / 4; at += THREADS * CLUSTER) {
-        const int token = at / (COLUMNS / 4), column = at % (COLUMNS / 4) * 4;
-        const auto four_of = [&](int slot) { return reinterpret_cast<Words<4>*>(&shared.products[slot][column]); };
-        float total[4] = {};
+    sync_block();
+    for (int at = threadIdx.x; at < p.tokens * COLUMNS; at += THREADS) {
+        const int token = at / COLUMNS, column = at % COLUMNS;
+        float total = 0;
 #pragma unroll
         for (int choice = 0; choice < TOP_K; ++choice)
-            if (const int slot = token * TOP_K + choice, expert = shared.experts[slot]; expert >= 0)
-                add_words(total, CLUSTER > 1 ? load_cluster(four_of(slot), expert % CLUSTER) : *four_of(slot));
+            if (const int slot = token * TOP_K + choice; shared.experts[slot] >= 0)
+                total += shared.products[slot][column];
 #pragma unroll
         for (int part = 0; part < PARTS; ++part)
             if (const int slot = MAX_SLOTS + token * PARTS + part; !(shared.weights[slot] < 0))
-                add_words(total, *four_of(slot));
-#pragma unroll
-        for (int e = 0; e < 4; ++e) total[e] *= p.output_scale;
-        store(reinterpret_cast<Words<2>*>(p.out + token * p.out_stride + 2 * (first_column() + column)),
-              Words<2>{pack_pair<OUT>(total[0], total[1]), pack_pair<OUT>(total[2], total[3])});
+                total += shared.products[slot][column];
+        store_float<OUT>(p.out + token * p.out_stride, blockIdx.x * COLUMNS + column, total * p.output_scale);
     }
-    if constexpr (CLUSTER > 1) sync_cluster_relaxed();  // the others may still be reading this block's products
 }

@@ -107,7 +107,7 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
 
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
-    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu) if plan.cluster == 1)
+    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu))
     return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...base.formats import FEW_TOKENS
 from ...base.gpus import Gpu
-from ...base.integers import align, ceil_div
+from ...base.integers import ceil_div
 from ...core import planner
 from ...core.plan import Plan
 from ..matmul import choice
@@ -19,7 +19,6 @@ from .plan import CombinePlan, DownByExpertPlan, DownPlan, ExpertStreamPlan, Exp
 from .problem import MoeProblem, SlotQuantiseProblem
 
 STREAM_TOKENS = (1, 2, 4, 8, FEW_TOKENS)  # the most that a streaming kernel is compiled for
-SM_GB_S = 15  # of 4-bit weights, which an SM widens with ease
 TYPICAL_ROWS = (2, 256, 64, 16, 32, 8, 128, 48, 96)  # that an expert gets on average
 
 
@@ -39,13 +38,6 @@ def _gate_up_plans(shape: MoeProblem, max_tokens: int) -> Iterator[ExpertStreamP
         )
 
 
-def _sharers(shape: MoeProblem, gpu: Gpu) -> tuple[int, ...]:
-    """Blocks share their experts only where whole tiles would load the SMs unevenly, and memory outruns them."""
-    tiles = shape.matrix.n // 16
-    is_uneven = align(tiles, gpu.sms) > 1.3 * tiles and gpu.read_gb_s / gpu.sms > SM_GB_S
-    return tuple(count for count in (1, 2, 4) if count == 1 or (is_uneven and count <= gpu.max_cluster))
-
-
 def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[ExpertStreamPlan]:
     slot_warps = sorted({ceil_div(shape.top_k, rounds) for rounds in (1, 2, 4)})
     alike: dict[str, Any] = {"matrix": shape.multiplied, "top_k": shape.top_k, "out_type": shape.matrix.x_type}
@@ -55,8 +47,8 @@ def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[Expert
         alike |= {"tiles": tiles, "trip_bytes": trip_bytes}
         for each, warps_k in product(slot_warps, (1, 2)):
             yield DownPlan(warps=each * warps_k, warps_k=warps_k, **alike)
-        for warps, sharers in product((4, 8, 16), _sharers(shape, gpu)) if max_tokens > 2 else ():
-            yield DownByExpertPlan(warps=warps, warps_k=1, max_tokens=max_tokens, sharers=sharers, **alike)
+        for warps in (4, 8, 16) if max_tokens > 2 else ():
+            yield DownByExpertPlan(warps=warps, warps_k=1, max_tokens=max_tokens, **alike)
 
 
 @lru_cache(maxsize=256)

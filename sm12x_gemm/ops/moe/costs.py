@@ -73,6 +73,5 @@ def _down_us(plan: DownPlan, problem: MoeProblem, gpu: Gpu) -> float:
 def _down_by_expert_us(plan: DownByExpertPlan, problem: MoeProblem, gpu: Gpu) -> float:
     used, listing_us = _used(problem), MatmulCosts.of(gpu).direct_batches_us
     rows, reads = problem.m * problem.top_k / used, used + plan.shared_reads
-    turns = used / (plan.routed_warps * plan.sharers)
-    streaming_us = stream_us(plan, gpu, plan.blocks(problem.m), reads, rows, turns)
+    streaming_us = stream_us(plan, gpu, plan.blocks(problem.m), reads, rows, used / plan.routed_warps)
     return listing_us + streaming_us * _unevenness(plan, problem, gpu)

@@ -96,12 +96,6 @@ class DownPlan(ExpertStreamPlan):
 class DownByExpertPlan(DownPlan):
     template: ClassVar[str] = "moe/moe_down_by_expert.cu"
 
-    sharers: int = 1  # the blocks that have the same columns, and share the experts
-
-    @property
-    def cluster(self) -> int:
-        return self.sharers
-
     @property
     def max_slots(self) -> int:
         return align(self.max_tokens * self.top_k, 4)
@@ -120,7 +114,7 @@ class DownByExpertPlan(DownPlan):
         return super().registers + 8
 
     def blocks(self, tokens: int) -> int:
-        return super().blocks(1) * self.sharers
+        return super().blocks(1)
 
 
 @dataclass(frozen=True, kw_only=True)

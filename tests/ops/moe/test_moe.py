@@ -9,8 +9,6 @@ from layer_calls import EXPERT_FORMS, FEW, MANY, both_paths, checked, every_form
 
 import sm12x_gemm
 from sm12x_gemm import testing
-from sm12x_gemm.core import planner
-from sm12x_gemm.ops.moe.plan import DownByExpertPlan
 from sm12x_gemm.testing import Random, same_bits
 from sm12x_gemm.testing.inputs import poison
 
@@ -95,22 +93,6 @@ def test_launches_with_every_slot_on_one_expert(device, launches, tokens, most):
     case.topk_ids.fill_(2)
     assert checked(case).shape == (tokens, 128)
     assert len(launches) <= most
-
-
-@pytest.mark.parametrize(("sharers", "tiles"), [(2, 1), on_gpu(4, 2)])
-def test_blocks_that_share_their_experts_give_the_same_bits(device, launches, monkeypatch, sharers, tiles):
-    case = experts(13, device, bias=torch.bfloat16)
-    case.topk_ids[3] = -1
-    checked(twin(case))
-    shape = {"tiles": tiles, "warps": 4, "warps_k": 1, "trip_bytes": 128, "top_k": 2, "out_type": "bf16"}
-    alone = DownByExpertPlan(matrix=launches[-1].matrix, **shape)
-    plans, results = (alone, replace(alone, sharers=sharers)), []
-    monkeypatch.setattr(planner, "possible", lambda problem, gpu: () if problem.activation else plans)
-    for plan in plans:
-        with planner.forced(plan):
-            results.append(checked(twin(case)))
-        assert launches[-1] == plan
-    assert same_bits(*results)
 
 
 @both_paths
