@@ -5,7 +5,8 @@ from typing import Literal
 
 import torch
 
-ValueType = Literal["e4m3", "e2m1", "bf16", "f16", "int4", "int8"]
+ValueType = Literal["e4m3", "e2m1", "bf16"]
+WeightType = Literal[ValueType, "f16", "int4", "int8"]  # only the layers take the last three
 FloatType = Literal["bf16", "f16", "f32"]
 # packed: four UE8M0 bytes along K in an int32. e4m3: NVFP4's.
 ScaleType = Literal["f32", "bf16", "f16", "packed", "e8m0", "e4m3"]

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import FLOATS, FP4_STORAGE, FP8
-from ..base.formats import SCALE_TYPES, ScaleFormat, ValueType
+from ..base.formats import SCALE_TYPES, ScaleFormat, WeightType
 from ..base.integers import ceil_div
 
 Block = tuple[int, int]  # rows, and elements along K
@@ -17,14 +17,14 @@ class Format:
     """All that the calls, the modules, prewarming and the plugins need to know of one format."""
 
     name: str
-    value_type: ValueType
+    value_type: WeightType
     bits: int  # of a value
     value_dtypes: tuple[torch.dtype, ...]  # the first is the one that modules hold
     k_multiple: int
     scale_dtypes: tuple[torch.dtype, ...] = ()
     blocks: tuple[Block, ...] = ()  # what a scale may cover. A shape that fits several is read as the first
     has_global_scale: bool = False  # a format without one may have a single scale for a row or for the weight
-    token_type: ValueType | None = None  # what `quantize_input` makes of the tokens
+    token_type: WeightType | None = None  # what `quantize_input` makes of the tokens
     zero: int | None = None  # the code that stands for 0, in a format that may have zero points instead
 
     @property
@@ -102,7 +102,7 @@ def format_of_tensors(values: Tensor, scales: object) -> Format:
     return FORMATS["fp8" if values.dtype == FP8 else "bf16" if values.dtype == torch.bfloat16 else "fp16"]
 
 
-def format_of_types(value_type: ValueType, scales: ScaleFormat | None) -> Format:
+def format_of_types(value_type: WeightType, scales: ScaleFormat | None) -> Format:
     """The format that problems and schemes spell by these types."""
     alike = [each for each in FORMATS.values() if each.value_type == value_type]
     return next((each for each in alike if each.has_global_scale == bool(scales and scales.type == "e4m3")), alike[0])

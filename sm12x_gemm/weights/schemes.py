@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..base.encoding import FP8
-from ..base.formats import FLOAT32_BLOCKS, FLOAT_TYPES, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat, ValueType
+from ..base.formats import FLOAT32_BLOCKS, FLOAT_TYPES, MXFP4_SCALES, NVFP4_SCALES, ScaleFormat, WeightType
 from ..base.integers import ceil_div
 from .formats import Format, format_of_types
 from .weight import Weight
@@ -37,7 +37,7 @@ class TensorSpec(NamedTuple):
 class Scheme:
     """Quantised values with no `scales` have a float32 scale for each row, or with `by_tensor` one for the weight."""
 
-    type: ValueType
+    type: WeightType
     scales: ScaleFormat | None = None
     by_tensor: bool = False
     zeros: bool = False  # integers have a zero point for each scale
@@ -95,7 +95,7 @@ class Scheme:
         return self.weight(torch.empty((*experts, *each.shape), dtype=each.dtype, device="meta") for each in specs)
 
 
-_INTEGERS: tuple[ValueType, ...] = ("int4", "int8")
+_INTEGERS: tuple[WeightType, ...] = ("int4", "int8")
 # By the names that the modules take as their `format`.
 SCHEMES = {
     "fp8": Scheme("e4m3", FLOAT32_BLOCKS),

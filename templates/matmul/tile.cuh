@@ -70,12 +70,14 @@ template <bool LOOKS_AHEAD, class Visit> DEVICE void for_each_job(const Params& 
 }
 
 DEVICE void load_weights(const Params& p, WeightBoxes& to, Mbarrier* full, const Tile& tile, int stage) {
+    // Where rows start inside a line of memory, the next stage needs the rest of that line.
+    const bool read_once = p.read_once && ROW_BYTES % 128 == 0;
 #pragma unroll
     for (int box = 0; box < WeightBoxes::COUNT; ++box) {
         const int byte = stage * WeightBoxes::ROW_BYTES + box * WeightBoxes::WIDTH;
         const auto load_half = [&](const TensorMap& map, int row) {
             u8* place = to.bytes + box * WeightBoxes::BOX_BYTES + row * WeightBoxes::WIDTH;
-            tma_load(place, &map, full, byte, tile.column, tile.batch.expert, p.read_once);
+            tma_load(place, &map, full, byte, tile.column, tile.batch.expert, read_once);
         };
         load_half(p.first_half, 0);
         if constexpr (GATED) load_half(p.second_half, HALF);

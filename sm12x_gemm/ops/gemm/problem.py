@@ -98,6 +98,7 @@ class GemmProblem(Problem):
             f"there must be 1 to {MAX_GROUPS} groups": 1 <= self.groups <= MAX_GROUPS,
             "the alignment must be positive": self.alignment > 0,
             "bf16 has no scales, and other types two": scales.count(None) == 2 * (self.b_type == "bf16"),
+            "scales are not fp16": all(each.type != "f16" for each in scales if each),
             "only bf16 can be transposed": self.b_type == "bf16" or not (self.a_transposed or self.b_transposed),
             "a transposed A has no padding rows": not self.a_transposed or not self.has_padding,
             "an FP4 A has scales": not self.a_fp4 or self.b_type != "bf16",

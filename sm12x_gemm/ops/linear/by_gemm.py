@@ -42,7 +42,8 @@ def quantised_gemm(
     problem, operands = plain_gemm(arguments, names, weight, out)
     scales, block = check_scales(arguments, names.scales, arguments.tensors[names.values], weight.matrix.format)
     check_scale_strides(arguments, names.scales, scales := scales[None])
-    problem, operands = replace(problem, b_type=weight.matrix.type), operands._replace(sfb=(names.scales, scales))
+    problem = replace(problem, b_type="e2m1" if weight.matrix.bits == 4 else "e4m3")
+    operands = operands._replace(sfb=(names.scales, scales))
     if form.type == "e4m3":
         sfb = ScaleFormat(SCALE_TYPES[scales.dtype], *block)
         return replace(problem, sfa=FLOAT32_ROWS, sfb=sfb, whole_rows=form.by_row), operands

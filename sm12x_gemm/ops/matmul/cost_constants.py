@@ -18,7 +18,7 @@ class MatmulCosts(Costs):
     widen_neighbours_us: float = 0.0438  # more, unless the pairs are strided
     widen_mxfp4_us: float = 0.00032  # more, for scales that are powers of two
     widen_integer_us: float = 0.035
-    widen_rounded_us: float = 0.03  # more, for INT4 pairs that are neighbours and are scaled
+    widen_rounded_us: float = 0.03  # more, for pairs that are neighbours and are scaled
     widen_fp8_us: float = 0.0439
     spread_fp4_us: float = 0.03  # to give each value a byte, for FP8 tokens. This one is counted, not timed
     token_mma_us: float = 0.00886  # for each eight tokens

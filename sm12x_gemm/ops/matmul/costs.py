@@ -28,7 +28,7 @@ def _strip_us(plan: MatmulStreamPlan | MatmulTilePlan, token_tiles: float, costs
         widen = costs.spread_fp4_us * (matrix.bits < plan.tokens.bits)
     elif matrix.format.is_integer:
         widen = costs.widen_integer_us * (1 + (matrix.bits == 8 and matrix.x_type == "bf16") / 2 + matrix.zeros / 8)
-        widen += costs.widen_rounded_us * (matrix.bits == 4) * (2 - plan.strided - plan.scales_sums) / 2
+        widen += costs.widen_rounded_us * (2 - plan.strided - plan.scales_sums) / 2
     elif matrix.bits == 4:
         widen = costs.widen_fp4_us + costs.widen_neighbours_us * (not plan.strided)
         widen += costs.widen_mxfp4_us * (not matrix.format.has_global_scale)

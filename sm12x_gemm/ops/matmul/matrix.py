@@ -1,8 +1,9 @@
 """A weight as problems and plans describe it."""
 
 from dataclasses import dataclass
+from typing import get_args
 
-from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, ValueType
+from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, WeightType
 from ...weights.formats import FORMATS, Format, format_of_types
 from ..gemm.problem import MAX_K, MAX_N
 
@@ -15,7 +16,7 @@ class Matrix:
 
     n: int
     k: int
-    type: ValueType
+    type: WeightType
     scales: ScaleFormat | None  # None also for float32 scales of whole rows, which multiply the finished sums
     x_type: FloatType = "bf16"
     zeros: bool = False  # each scale of an integer format has a zero point
@@ -61,13 +62,13 @@ class Matrix:
     def scales_sums(self) -> bool:
         """Whether its scales multiply partial sums in float32, as their product with a value would need more bits.
 
-        INT4 times a scale of the tokens' type may be rounded once, as the checkpoint's own model has it.
+        An integer times a scale of the tokens' type may be rounded once, as the checkpoint's own model has it.
         """
         if not self.scales or self.format.has_global_scale:
             return False
-        if self.type == "int4":
+        if self.format.is_integer:
             return self.scales.type != self.x_type
-        return not (self.bits == 4 and self.scales.is_ue8m0 and self.x_type == "bf16")
+        return not ((self.bits == 4 or self.dense_scales) and self.scales.is_ue8m0 and self.x_type == "bf16")
 
     @property
     def has_scale_bytes(self) -> bool:
@@ -103,6 +104,8 @@ class Matrix:
             or (not scales and self.x_type == "bf16"),
             "fp16 weights have no scales": self.type != "f16" or not scales,
             "only integers with scales have zero points": not self.zeros or (self.format.is_integer and bool(scales)),
+            "integers have floats for scales, and only they have fp16 ones": not scales
+            or (scales.type in get_args(FloatType) if self.format.is_integer else scales.type != "f16"),
             "only MX scales can be dense": not self.dense_scales or scales == MXFP4_SCALES,
             "only NVFP4's scales can be swizzled": is_nvfp4 or not self.swizzled,
             "only FP4 can have FP8 scales": not is_nvfp4 or self.type == "e2m1",

@@ -105,7 +105,9 @@ class MatmulTilePlan(Plan):
         """A consumer thread's, roughly: its sums, the operands that the core holds beside them, and addresses."""
         held = {
             "widening_mma": 8 + self.tiles * (26 if self.scales_sums else 18),
-            "widening_wgmma": 32 + 24 * self.tiles * (self.matrix.bits == 16),
+            "widening_wgmma": 32
+            + 24 * self.tiles * (self.matrix.bits == 16)
+            + 8 * (self.matrix.bits == 8 and bool(self.matrix.scales)),
             "scaling_wgmma": self.block_m // 2 + (16 if self.tokens else 40),
             "block_scaled_mma": 16 + 22 * self.tiles,
         }
@@ -202,7 +204,7 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
     # Scales of single rows come through L1, of which a deep ring leaves little. That slows narrow tiles, and MXFP4.
-    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.dense_scales)
+    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.format.name == "mxfp4")
     if plan.block_m <= 16 and (plan.is_brief or needs_l1):
         room = min(room, BRIEF_SMEM_BYTES // plan.blocks_per_sm)
     for stage_k in _stage_depths(plan):

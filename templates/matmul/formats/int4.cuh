@@ -3,19 +3,11 @@
 /*% include "matmul/formats/integers.cuh" %*/
 
 struct Format : IntegerValues<X == Float::bf16 ? 143 : -1024, 8> {
-    static constexpr bool SCALES_VALUES = HAS_SCALES && !{{ plan.scales_sums }};
-
     template <bool STRIDED> static DEVICE void widen_eight(u32 (&pairs)[4], const u32* words) {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
             const u32 codes = STRIDED ? words[0] >> 4 * i : prmt(words[0], words[0] >> 4, 0x0400 + 0x0101 * i);
             pairs[i] = mask_and_flip(codes, 0x000f000f, X == Float::bf16 ? 0xc30fc30f : 0x64006400);
         }
-    }
-
-    template <bool QUICK> static DEVICE u32 factors(u32 top, u32 bottom) { return prmt(top, bottom, 0x5410); }
-
-    template <bool QUICK> static DEVICE u32 scaled(u32 pair, u32 factor) {
-        return SCALES_VALUES ? mul_pairs(pair, factor) : pair;
     }
 };

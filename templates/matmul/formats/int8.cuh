@@ -1,4 +1,4 @@
-// INT8. Its scales multiply partial sums, since a product in 16 bits would be little more exact than the codes.
+// INT8.
 /*% include "matmul/formats/integers.cuh" %*/
 
 struct Format : IntegerValues<X == Float::bf16 ? 128 : -1024, 128> {

@@ -2,6 +2,14 @@
 // point. Both steps are exact, which a zero point that was folded into the scale's product would not be.
 
 template <int BASE, int USUAL_ZERO> struct IntegerValues : UnscaledValues {
+    static constexpr bool SCALES_VALUES = HAS_SCALES && !{{ plan.scales_sums }};
+
+    template <bool QUICK> static DEVICE u32 factors(u32 top, u32 bottom) { return prmt(top, bottom, 0x5410); }
+
+    template <bool QUICK> static DEVICE u32 scaled(u32 pair, u32 factor) {
+        return SCALES_VALUES ? mul_pairs(pair, factor) : pair;
+    }
+
     static DEVICE u32 offsets(u32 top, u32 bottom) {
         // With a byte in its lowest bits, 2^23 grows by that byte's value.
         const auto offset = [](u32 zero) {
