@@ -88,14 +88,24 @@ def _with_shared_warps(plan: DownPlan, matrix: Matrix) -> DownPlan:
 
 
 def _is_tight(plan: ExpertStreamPlan) -> bool:
-    """Whether ptxas would spill once the block's code is added. On SM12x it keeps more in flight, and always would."""
+    """Whether ptxas would spill once the block's code is added."""
     matrix = plan.matrix
     has_room = not isinstance(plan, DownPlan) or (matrix.format.has_global_scale and plan.trip_bytes == max(TRIP_BYTES))
     return matrix.bits == 4 and (matrix.row_bytes % plan.trip_bytes > 0 or not has_room)
 
 
+def _has_short_rows(plan: ExpertStreamPlan) -> bool:
+    """Such a second half took half as long again on an H100 if it made two trips where one would do."""
+    return isinstance(plan, DownByExpertPlan) and plan.matrix.bits == 8 and plan.matrix.row_bytes == max(TRIP_BYTES)
+
+
+def _is_tight_on_sm12x(plan: ExpertStreamPlan) -> bool:
+    """There ptxas keeps more in flight, unless the plan already has its tokens early or makes only one trip."""
+    return not (plan.early_tokens or _has_short_rows(plan))
+
+
 def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> ExpertStreamPlan:
-    plan = replace(plan, spare_registers=8 * (gpu.is_sm12x + _is_tight(plan)))
+    plan = replace(plan, spare_registers=8 * (_is_tight(plan) + (gpu.is_sm12x and _is_tight_on_sm12x(plan))))
     if isinstance(plan, DownPlan):
         return _with_shared_warps(plan, shape.shared) if shape.shared else plan
     assert shape.choice
@@ -107,7 +117,8 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
 
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
-    every = (_for_block(plan, shape, gpu) for plan in stream_plans(shape, max_tokens, gpu))
+    plain = (plan for plan in stream_plans(shape, max_tokens, gpu) if not (_has_short_rows(plan) and plan.trips > 1))
+    every = (_for_block(plan, shape, gpu) for plan in plain)
     return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
 
 

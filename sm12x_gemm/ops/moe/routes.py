@@ -73,9 +73,7 @@ def _half(
         "weight": weight.fields,
         "batches": f"{_list_name(plan)} batches",
         "batch_count": f"{_list_name(plan)} count",
-        "read_once": 2 * layer.slots <= layer.routing["id_count"] * plan.block_m
-        # Stages of unaligned rows share lines of memory, which must stay in L2 for the second.
-        and plan.matrix.row_bytes % 128 == 0,
+        "read_once": 2 * layer.slots <= layer.routing["id_count"] * plan.block_m,
     }
     fields |= weight.tensor_maps(plan)
     if plan.activation:
