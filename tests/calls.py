@@ -22,9 +22,15 @@ def on_gpu(*values):
     return pytest.param(*values, marks=pytest.mark.gpu)
 
 
+def some_on_cpu(values, on_cpu):
+    """Parameters for a test that takes all the values on a GPU, and those in `on_cpu` on the CPU too."""
+    assert set(on_cpu) <= set(values)
+    return [value if value in on_cpu else on_gpu(value) for value in values]
+
+
 def formats(*on_cpu):
     """Every storage format on a GPU, and the named ones on the CPU too."""
-    return pytest.mark.parametrize("name", [name if name in on_cpu else on_gpu(name) for name in FORMATS])
+    return pytest.mark.parametrize("name", some_on_cpu(FORMATS, on_cpu))
 
 
 def int32(values, device):

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from calls import on_gpu
 from expert_checkpoints import KINDS, LAYER, SCHEMES, cases, exact_result, experts, named
 from stand_ins import ON_GPU
 from torch.nn import functional
@@ -133,8 +134,12 @@ def test_each_format_passes_its_trial_loads_and_reloads(start, untested, loaded_
 
 @pytest.mark.parametrize(
     ("kind", "mode"),
-    [(kind, "layerwise") for kind in ("ct-nvfp4", "ct-int4-zeros", "gptq", "awq", "autoround-zeros")]
-    + [(kind, "direct") for kind in named("online-*")],
+    [
+        *((kind, "layerwise") for kind in ("ct-nvfp4", "awq")),
+        *(on_gpu(kind, "layerwise") for kind in ("ct-int4-zeros", "gptq", "autoround-zeros")),
+        *((kind, "direct") for kind in named("online-*")[:2]),
+        *(on_gpu(kind, "direct") for kind in named("online-*")[2:]),
+    ],
 )
 def test_the_other_way_to_reload(start, kind, mode):
     """By itself vLLM reloads directly, unless it quantises as it loads."""

@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from calls import some_on_cpu
 from vllm_host import error
 from vllm_layers import tokens
 from vllm_linear_formats import FORMATS, LAYER, dense
@@ -72,7 +73,11 @@ def test_a_format_is_loaded_run_and_reloaded(load, loaded_plans, launches, form)
     assert sorted(parameter.data_ptr() for parameter in loaded.model.parameters()) == addresses
 
 
-@pytest.mark.parametrize("form", QUANTISED)
+# One of each way in which a rank's share is cut, or in which tensors are rearranged after a load.
+CUTS = "fp8-blocks", "modelopt-fp8", "ct-nvfp4", "ct-int4-zeros", "gptq-int4", "awq"
+
+
+@pytest.mark.parametrize("form", some_on_cpu(QUANTISED, CUTS))
 def test_a_rank_of_an_untested_release_loads_its_share_and_reloads_it_layer_by_layer(load, untested, form):
     fields, checkpoint, exact = dense(form, width=256)
     loaded = load(fields, checkpoint, ranks=2, variables={"VLLM_RELOAD_MODE": "layerwise"})

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import vllm_models
+from calls import on_gpu
 from vllm_checkpoints import LAYER, qwen3
 from vllm_checks import exact_qkv, experts_error, owners, qkv_error, routed, routing
 from vllm_dry_runs import forked, spawned  # noqa: F401
@@ -413,10 +414,10 @@ def test_parts_that_are_not_cached_stay_with_vllm(load, only_from_the_cache):
     ("name", "ranks", "said"),
     [
         ("QWEN3", 2, "moe, linear, bf16_linear, expert_block"),
-        ("nvfp4-a16", 1, "moe, linear, bf16_linear, expert_block"),
+        on_gpu("nvfp4-a16", 1, "moe, linear, bf16_linear, expert_block"),
         ("QWEN36", 1, "moe, linear, bf16_linear, expert_block, fusion"),
         ("V32", 1, "moe, linear, bf16_linear, attention, topk, expert_block, fusion, mla"),
-        ("GLM", 1, "moe, linear, bf16_linear, attention, topk, expert_block, fusion, mla"),
+        on_gpu("GLM", 1, "moe, linear, bf16_linear, attention, topk, expert_block, fusion, mla"),
         ("V4", 1, "moe, linear, bf16_linear, attention, topk, mhc, expert_block, fusion"),
     ],
 )

@@ -15,7 +15,7 @@ CLIENTS = Path(os.environ.get("TEST_CLIENTS_DIR") or ROOT / ".clients").absolute
 
 ALTERED = "in_vllm_altered.py"
 # The older release skips the slowest tests: those of untested releases, and those that repeat a route.
-OLDER = {"vllm-0.35.0": "not (trial or prewarm or later_release or glm or E8M0)"}
+OLDER = {"vllm-0.35.0": "not (trial or prewarm or later_release or glm or E8M0 or long_prefill)"}
 WHOLE_MODELS = "models sparse linears experts block fusion check compare"
 RUNS = [
     ("vllm-0.36.0", ["in_vllm_plugin.py", "in_vllm_wrappers.py", "in_vllm_layers.py", "in_vllm_prewarmed.py"]),

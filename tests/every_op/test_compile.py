@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from calls import twin
+from calls import some_on_cpu, twin
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import sm12x_gemm
@@ -41,6 +41,11 @@ CASES = {
 SAMPLES = [testing.samples(testing.Sizes(N, K, few_rows=m, many_rows=30 + m, keys=100 * m)) for m in (7, 11)]
 PAIRS = {name: (make, other) for (name, make), other in zip(SAMPLES[0].items(), SAMPLES[1].values(), strict=True)}
 
+TRACED = [name for name in PAIRS if "37 rows" not in name]
+# Another format of a call's arguments is traced as the first is, unless it brings more arguments or another route.
+FIRST_OF_EACH_CALL = {name.partition(",")[0]: name for name in reversed(TRACED)}.values()
+OTHER_ROUTES = [name for name in TRACED if "a norm" in name] + ["moe, int4", "linear, quantised by row"]
+
 
 def check_compiled(cases, compiled, launches):
     call = getattr(sm12x_gemm, cases[0].call)
@@ -54,7 +59,7 @@ def check_compiled(cases, compiled, launches):
         case.check(launches[-1])
 
 
-@pytest.mark.parametrize("name", [name for name in PAIRS if "37 rows" not in name])
+@pytest.mark.parametrize("name", some_on_cpu(TRACED, [*FIRST_OF_EACH_CALL, *OTHER_ROUTES]))
 def test_sample(name, compiled, device, launches):
     check_compiled([make(device) for make in PAIRS[name]], compiled, launches)
 

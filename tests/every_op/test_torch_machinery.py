@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from calls import SMALL, each_call, same_outputs, twin
+from calls import SMALL, each_call, on_gpu, same_outputs, twin
 from torch._inductor import config as inductor_config
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
@@ -73,7 +73,7 @@ def float_outputs(case):
 
 
 @every_call
-@pytest.mark.parametrize("options", [{}, {"tracing_mode": "fake"}, {"pre_dispatch": True}], ids=str)
+@pytest.mark.parametrize("options", [{}, on_gpu({"tracing_mode": "fake"}), on_gpu({"pre_dispatch": True})], ids=str)
 def test_a_graph_from_make_fx_has_the_kernels(make, options, device, launches):
     def trace_and_run(function, tensors):
         graph = make_fx(function, **options)(*[x.new_empty_strided(x.shape, x.stride()).zero_() for x in tensors])
@@ -84,6 +84,13 @@ def test_a_graph_from_make_fx_has_the_kernels(make, options, device, launches):
     eager = launches_of(case, launches)
     through(fresh, trace_and_run).check()
     assert launches == eager
+
+
+@pytest.mark.parametrize("name", ["dense, 13 rows, float32", "linear, 13 rows, fp8", "top-k"])
+@pytest.mark.parametrize("options", [{"tracing_mode": "fake"}, {"pre_dispatch": True}], ids=str)
+def test_the_other_ways_to_trace_on_the_simulator(name, options, simulated, launches):
+    """All calls share the code that meets a tracer, so without a GPU a few stand for them."""
+    test_a_graph_from_make_fx_has_the_kernels(testing.samples(SMALL)[name], options, simulated, launches)
 
 
 @every_call

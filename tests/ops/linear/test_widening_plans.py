@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from calls import twin
+from calls import on_gpu, twin
 from layer_calls import EXPERT_FORMS, checked, swizzled
 
 from sm12x_gemm import testing
@@ -17,8 +17,17 @@ from sm12x_gemm.prewarm.calls import linear_problems, moe_problems
 from sm12x_gemm.weights.schemes import SCHEMES
 
 
-@pytest.mark.parametrize("name", ["fp8", "mxfp4", "nvfp4", "bf16"])
-@pytest.mark.parametrize("card", ["rtx-pro-6000", "gb10", "h100"])
+@pytest.mark.parametrize(
+    ("card", "name"),
+    [
+        *(("rtx-pro-6000", name) for name in ("fp8", "mxfp4", "nvfp4", "bf16")),
+        *(on_gpu(card, name) for card in ("gb10", "h100") for name in ("mxfp4", "bf16")),
+        ("gb10", "nvfp4"),
+        ("h100", "fp8"),
+        on_gpu("gb10", "fp8"),
+        on_gpu("h100", "nvfp4"),
+    ],
+)
 def test_a_few_kernels_that_fit_the_card_serve_every_number_of_tokens(card, name):
     gpu, layers = GPUS[card], ((256, 8, 7168, 256), (1024, 32, 32, 32), (1, 1, 2880, 2880), (2, 7, 4096, 14336))
     found = [moe_problems(gpu, *layer, SCHEMES[name], "silu", torch.bfloat16, "prefill") for layer in layers]
@@ -81,8 +90,8 @@ def random_case_in_16_bits(draw, device):
     return case
 
 
-SEEDS = [(random_case, seed, seed < 16) for seed in range(80)]
-SEEDS += [(random_case_in_16_bits, seed, seed < 8) for seed in range(100)]
+SEEDS = [(random_case, seed, seed < 10) for seed in range(80)]
+SEEDS += [(random_case_in_16_bits, seed, seed < 6) for seed in range(100)]
 
 
 @pytest.mark.parametrize(
