@@ -53,8 +53,7 @@ def call_absorbed(heads: int, query_dim: int, rope_dim: int, value_dim: int) -> 
     q = linear(meta(1, heads, query_dim), meta(heads, VALUE_DIM, query_dim))
     cache = meta(1, 64, 1, stored_bytes("v32", VALUE_DIM + rope_dim), dtype=torch.uint8)
     numbers = meta(1, 1, dtype=torch.int32)
-    linear(q, value_weight := meta(heads, value_dim, VALUE_DIM))
-    for weight in (None, value_weight):
+    for weight in (None, meta(heads, value_dim, VALUE_DIM)):
         sparse_mla(q, cache, numbers, numbers, numbers[0], 1.0, q_rope=meta(1, heads, rope_dim), value_weight=weight)
 
 

@@ -157,10 +157,8 @@ def test_a_prefill_and_a_mixed_step(
     assert {"attention", "topk"} <= parts_that_run(loaded) and ("mla" in parts_that_run(loaded)) == fused
     ready, attention = set(loaded_plans), loaded.model.model.layers[0].self_attn
     assert start == "on_hopper" or attention.prefill_backend is None  # which would be FlashAttention 2
-    # Each step takes another route: vLLM's products, two of this library's, and one inside the merge.
-    monkeypatch.setattr(mla, "MOST_ROWS", 3)
-    monkeypatch.setattr(mla, "MOST_ROWS_IN_MERGE", 1)
-    record_property("error", relative := attention_error(loaded, monkeypatch, [(0, 4)], [(4, 1), (0, 2)], [(5, 1)]))
+    monkeypatch.setattr(mla, "MOST_ROWS", 3)  # so the first step's products stay with cuBLAS
+    record_property("error", relative := attention_error(loaded, monkeypatch, [(0, 4)], [(4, 1), (0, 2)]))
     assert relative < 5e-3
     assert {"attention", "logits", "topk"} <= {plan.template.partition("/")[0] for plan in launches}
     assert {plan.logical for plan in launches if plan.kernel == "attention"} == {fused}

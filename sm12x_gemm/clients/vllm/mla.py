@@ -1,4 +1,4 @@
-"""V3.2's and GLM-5's attention from the indexer's top-k to `o_proj`, in three or four launches where vLLM has six.
+"""V3.2's and GLM-5's attention from the indexer's top-k to `o_proj`, in three launches where vLLM has six.
 
 vLLM is told not to absorb the query, as it is before a dense prefill. The query then arrives here as projected, and
 the attention's result is left unmade until vLLM multiplies it by its value weight.
@@ -31,9 +31,8 @@ READ = (
 )
 READ_ON_SM12X = Seam(f"{attention.V32.target}.forward_mqa", sources=("63cdd2cacc15",))
 READ_ON_HOPPER = Seam(f"{flashmla.IMPL.target}.forward_mqa", sources=("4b52fc1c3fa7",))
-# As timed on an H100: the most rows for which the two products beat cuBLAS's, and for which the second is faster
-# inside the attention's merge than in a launch of its own.
-MOST_ROWS, MOST_ROWS_IN_MERGE = 8, 2
+# Up to here the two products beat cuBLAS's in an engine on an H100.
+MOST_ROWS = 16
 
 
 def _attend(impl: Any, q: tuple[Tensor, Tensor], cache: Tensor, metadata: Any, **more: Any) -> Tensor:
@@ -92,12 +91,7 @@ class _Fused:
         if not is_ours or metadata.shardq is not None or cache.shape[1] != metadata.block_size:
             return self.their_attention((q, rope), cache, metadata)
         run = partial(_attend, layer.impl, (q, rope), cache, metadata)
-        if not is_few:
-            return run()
-        weight = self._weight("W_UV")
-        return _Unmade(
-            partial(run, value_weight=weight) if len(q) <= MOST_ROWS_IN_MERGE else partial(linear, run(), weight)
-        )
+        return _Unmade(partial(run, value_weight=self._weight("W_UV"))) if is_few else run()
 
 
 def _layers(model: Model) -> dict[str, Any]:
