@@ -46,7 +46,7 @@ class MatmulTilePlan(Plan):
             return "scaling_wgmma" if self.tokens or self.matrix.scales_sums else "widening_wgmma"
         return "block_scaled_mma" if self.tokens else "widening_mma"
 
-    @property
+    @cached_property
     def scales_sums(self) -> bool:
         return self.matrix.scales_sums_with(self.strided)
 
@@ -100,7 +100,7 @@ class MatmulTilePlan(Plan):
     def token_bits(self) -> int:
         return self.tokens.bits if self.tokens else 16
 
-    @property
+    @cached_property
     def needed_registers(self) -> int:
         """A consumer thread's, roughly: its sums, the operands that the core holds beside them, and addresses."""
         held = {
@@ -117,7 +117,7 @@ class MatmulTilePlan(Plan):
     def _even_registers(self) -> int:
         return min(248, 65536 // (align(self.threads, 128) * self.blocks_per_sm) // 8 * 8)
 
-    @property
+    @cached_property
     def registers(self) -> tuple[int, int] | None:
         """Of a producer and of a consumer thread, where an even share would leave consumers short."""
         is_short = self.blocks_per_sm == 1 and self.needed_registers + 64 > self._even_registers
@@ -125,7 +125,7 @@ class MatmulTilePlan(Plan):
             return (40, 232) if self.needed_registers > 200 else (56, 224)
         return (40, 152) if self.warps == 12 and is_short and self.block_m > 64 else None
 
-    @property
+    @cached_property
     def spare_registers(self) -> int:
         return (self.registers[1] if self.registers else self._even_registers) - self.needed_registers
 
@@ -137,7 +137,7 @@ class MatmulTilePlan(Plan):
     def is_gated(self) -> bool:
         return rows_of_a_column(self.activation) == 2
 
-    @property
+    @cached_property
     def scale_span(self) -> int:
         """How many of a tile's rows are sure to share their scales."""
         rows = self.matrix.scales.rows if self.matrix.scales else 128
@@ -148,14 +148,14 @@ class MatmulTilePlan(Plan):
         # The up rows start at the width, which may lie inside a block of scales.
         return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
-    @property
+    @cached_property
     def scale_copy_k(self) -> int:
         """The elements whose scales one copy takes."""
         if not self.whole_scales:
             return 64 if self.matrix.swizzled else self.matrix.unit_k
         return 64 if self.stage_k == 64 and self.matrix.block_scale_bytes > 4 else 128
 
-    @property
+    @cached_property
     def scale_copies(self) -> int:
         """Those of one entry of scales in a stage."""
         if self.matrix.has_scale_bytes and not self.whole_scales:
@@ -172,7 +172,7 @@ class MatmulTilePlan(Plan):
         """The shared memory that the results need."""
         return 0
 
-    @property
+    @cached_property
     def stage_bytes(self) -> int:
         copies = self.scale_copies
         each = self.matrix.block_scale_bytes * self.scale_copy_k // 128 if self.whole_scales else 4
