@@ -113,14 +113,18 @@ sm12x_moe_down_by_expert(const __grid_constant__ Params p) {
     for (int at = threadIdx.x; at < p.tokens * COLUMNS; at += THREADS) {
         const int token = at / COLUMNS, column = at % COLUMNS;
         float total = 0;
+        // Every addition is made: NVRTC 13 may read zeros too soon if an instruction that can be skipped replaces them.
+        const auto add = [&](int slot, bool is_live) {
+            total += as_float(select_bits(-u32(is_live), as_bits(shared.products[slot][column]), 0));
+        };
 #pragma unroll
         for (int choice = 0; choice < TOP_K; ++choice)
-            if (const int slot = token * TOP_K + choice; shared.experts[slot] >= 0)
-                total += shared.products[slot][column];
+            add(token * TOP_K + choice, shared.experts[token * TOP_K + choice] >= 0);
 #pragma unroll
-        for (int part = 0; part < PARTS; ++part)
-            if (const int slot = MAX_SLOTS + token * PARTS + part; !(shared.weights[slot] < 0))
-                total += shared.products[slot][column];
+        for (int part = 0; part < PARTS; ++part) {
+            const int slot = MAX_SLOTS + token * PARTS + part;
+            add(slot, !(shared.weights[slot] < 0));
+        }
         store_float<OUT>(p.out + token * p.out_stride, blockIdx.x * COLUMNS + column, total * p.output_scale);
     }
 }
