@@ -1,7 +1,6 @@
 """The table of weight formats, and how the shape of a weight's scales tells the block that each one covers."""
 
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -103,7 +102,6 @@ def format_of_tensors(values: Tensor, scales: object) -> Format:
     return FORMATS["fp8" if values.dtype == FP8 else "bf16" if values.dtype == torch.bfloat16 else "fp16"]
 
 
-@cache
 def format_of_types(value_type: WeightType, scales: ScaleFormat | None) -> Format:
     """The format that problems and schemes spell by these types."""
     alike = [each for each in FORMATS.values() if each.value_type == value_type]

@@ -1,6 +1,7 @@
 """A weight as problems and plans describe it."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import get_args
 
 from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, WeightType
@@ -8,6 +9,8 @@ from ...weights.formats import FORMATS, Format, format_of_types
 from ..gemm.problem import MAX_K, MAX_N
 
 _BITS = {each.value_type: each.bits for each in FORMATS.values()}
+# Estimates ask very often. The function itself has no cache, as torch.compile warns where it traces one.
+_format_of_types = cache(format_of_types)
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +28,7 @@ class Matrix:
 
     @property
     def format(self) -> Format:
-        return format_of_types(self.type, self.scales)
+        return _format_of_types(self.type, self.scales)
 
     @property
     def bits(self) -> int:
