@@ -50,10 +50,15 @@ def chosen_weights(logits: Tensor, router: Any, ids: Tensor) -> Tensor:
 
 
 def _shared_product(tokens: Tensor, weight: ExpertWeight, wish: Quantising, interleaved: bool = False) -> Tensor:
-    """A weight with a scale for its gate rows and one for its up rows takes no quantised tokens."""
-    quantises = bool(wish) and tensors_of(weight)[-1].shape != (2,) and quantises_at(tokens, weight, "prefill")
-    stacked = tree_map_only(Tensor, lambda part: part[None], weight)
-    return multiplied_tokens(tokens, weight, quantises) @ one_expert(stacked, 0, interleaved).T
+    """A weight with a scale for its gate rows and one for its up rows takes no quantised tokens.
+
+    On quantised tokens it is a linear layer, whose input and result have 16 bits. That decides many of the next codes.
+    """
+    real = one_expert(tree_map_only(Tensor, lambda part: part[None], weight), 0, interleaved)
+    if not (wish and tensors_of(weight)[-1].shape != (2,) and quantises_at(tokens, weight, "prefill")):
+        return tokens.double() @ real.T
+    rounded = tokens.bfloat16() if tokens.dtype == torch.float64 else tokens
+    return (multiplied_tokens(rounded, weight, True) @ real.T).bfloat16().double()
 
 
 def sum_of_experts(

@@ -72,6 +72,7 @@ class MatmulCosts(Costs):
     @classmethod
     def defaults_for(cls, gpu: Gpu) -> "MatmulCosts":
         if gpu.is_sm12x:  # Hopper merges its SMs' requests for a line of L2, and SM12x is not known to.
-            return cls(ring_copy_us=2 * cls.ring_copy_us)
+            # Its stream kernels need more registers, which takes most of their lead over narrow tiles.
+            return cls(ring_copy_us=2 * cls.ring_copy_us, ring_narrow_share=cls.ring_narrow_share / 4)
         # Hopper's rate is that of wgmma, of which mma.sync attains 607 of 770 TFLOPS.
         return cls(ring_mma_share=cls.ring_mma_share * 770 / 607) if gpu.is_hopper else cls()

@@ -127,6 +127,11 @@ def test_the_shared_expert_has_a_format_and_a_width_of_its_own(device, tokens, n
     checked(testing.expert_block(tokens, 4, 2, 160, 96, device, norm=True, **forms, **more))
 
 
+def test_a_shared_expert_beyond_the_crossing(device):
+    forms = {"form": SCHEMES["fp8"], "shared_form": SCHEMES["fp8"], "shared_width": 416}
+    checked(testing.expert_block(200, 4, 2, 160, 96, device, norm=True, quantize_input="prefill", **forms))
+
+
 @pytest.mark.parametrize("tokens", [on_gpu(FEW), on_gpu(700)])
 def test_quantised_tokens(device, tokens):
     checked(whole(tokens, device, quantize_input=True))

@@ -17,6 +17,8 @@ from . import Run, Setup
 POLL_SECONDS = 0.1
 # An engine gets a while to release its shared memory. The driver may then take longer to free the GPU's.
 PATIENCE_SECONDS = {signal.SIGTERM: 5, signal.SIGKILL: 60}
+# `vllm serve` sets this for itself. As a library, vLLM would fork its workers.
+AS_VLLM_SERVE = {"VLLM_WORKER_MULTIPROC_METHOD": "spawn"}
 # The shell ends the group when its input closes, which happens however this process dies.
 _START = (
     "import subprocess, sys; subprocess.Popen(['sh', '-c', 'read _; kill -s KILL 0']); sys.path[:] = sys.argv[2:]; "
@@ -73,7 +75,7 @@ def run_engine(
             log.open(errors="replace") as followed,
             subprocess.Popen(
                 command,
-                env={**os.environ, **variables},
+                env={**AS_VLLM_SERVE, **os.environ, **variables},
                 stdin=subprocess.PIPE,
                 stdout=written,
                 stderr=written,
