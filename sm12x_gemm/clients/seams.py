@@ -49,6 +49,10 @@ class Seam:
     hook: Callable[..., Any] | None = None
     sources: tuple[str, ...] = ()
 
+    @classmethod
+    def class_of(cls, instance: object) -> "Seam":
+        return cls(f"{type(instance).__module__}:{type(instance).__qualname__}")
+
     def __str__(self) -> str:
         return self.target.replace(":", ".")
 
@@ -77,7 +81,7 @@ class Seam:
 
     def is_class_of(self, instance: object) -> bool:
         """Goes by the name, so it imports nothing. A subclass does not count."""
-        return self.target == f"{type(instance).__module__}:{type(instance).__qualname__}"
+        return self.target == Seam.class_of(instance).target
 
 
 def require(*seams: Seam) -> None:

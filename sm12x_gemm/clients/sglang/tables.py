@@ -19,8 +19,7 @@ def holder(layer: Any) -> Any:
 
 def require_method(layer: Any, apply: str) -> None:
     """`apply` has the parameters that are expected of that function of the layer's method."""
-    kind = type(layer.quant_method)
-    method = Seam(f"{kind.__module__}:{kind.__qualname__}")
+    method = Seam.class_of(layer.quant_method)
     seams.require(method.member("apply", apply), method.member("process_weights_after_loading", "self, layer"))
 
 

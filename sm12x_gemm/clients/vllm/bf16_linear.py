@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.environment import environment
 from ...ops.linear.calls import linear
 from ...weights import layouts
 from ...weights.schemes import SCHEMES
@@ -21,7 +20,7 @@ from ..parts import Part, Trial, first
 from ..seams import Seam
 from . import linear as linears
 from .linear_adapters import holder, loaded_dtype
-from .model import AFTER_READING, LAYERS, Model, variable
+from .model import AFTER_READING, LAYERS, Model, is_batch_invariant
 from .trials import linear as trial
 
 USUAL_GEMM = Seam(f"{LAYERS}.utils:cuda_unquantized_gemm", "layer, x, weight, bias")
@@ -61,14 +60,10 @@ def _in_float32(layer: Any, theirs: Callable[[Tensor], Any], x: Tensor) -> Any:
     return (logits, None) if layer.return_bias and type(layer).__name__ == "GateLinear" else logits
 
 
-def _is_tied(model: Model) -> bool:
-    return getattr(model.model_config.hf_text_config, "tie_word_embeddings", False)
-
-
 def _heads(model: Model) -> dict[str, Any]:
     """A model with tied weights may have no output layer, and multiply by its embedding."""
     heads = model.layers_of(HEAD)
-    if not heads and _is_tied(model):
+    if not heads and model.is_tied:
         heads = {name: each for name, each in model.layers_of(EMBEDDING).items() if name.endswith("embed_tokens")}
     plain = linears.UNQUANTISED.find(), PLAIN_EMBEDDING.find()
     return {name: each for name, each in heads.items() if isinstance(each.quant_method, plain)}
@@ -109,7 +104,7 @@ def _why_not(model: Model, layer: Any) -> str | None:
     is_embedding, head_dtype = type(method) is PLAIN_EMBEDDING.find(), model.model_config.head_dtype
     if reason := model.why_base_weights_stay or first(
         {
-            "batch invariance is on": environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"),
+            "batch invariance is on": is_batch_invariant(),
             f"the weight is {dtype}": dtype != model.dtype,
             own_kernels: not (is_embedding or type(method) is linears.UNQUANTISED.find())
             or not _calls_its_method(layer),
@@ -142,7 +137,7 @@ def is_taken(layer: Any) -> bool:
 
 def _tensors(model: Model, name: str, layer: Any) -> Iterable[missing.Expected]:
     """A draft, or a model whose code has not been read, may build layers that it neither loads nor calls."""
-    is_idle = linears.is_head(layer) and (_is_tied(model) or model.model_config.runner_type != "generate")
+    is_idle = linears.is_head(layer) and (model.is_tied or model.model_config.runner_type != "generate")
     # A weight that vLLM widens is loaded in whichever type the checkpoint has.
     if model.is_draft or model.why_unread or is_idle or holder(layer) is not layer.quant_method:
         return ()

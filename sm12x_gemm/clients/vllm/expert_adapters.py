@@ -13,6 +13,7 @@ from ..experts import why_other_block
 from ..rows import always, never, only
 from ..seams import Options, Seam
 from . import quantisation
+from .linear_adapters import MODELOPT_INT8
 from .model import LAYERS
 
 METHODS = f"{LAYERS}.quantization"
@@ -22,14 +23,6 @@ UNQUANTISED = Seam(f"{LAYERS}.fused_moe.unquantized_fused_moe_method:Unquantized
 COMPRESSED_FP8 = Seam(f"{COMPRESSED}_w8a8_fp8:CompressedTensorsW8A8Fp8MoEMethod")
 COMPRESSED_INTEGERS = Seam(f"{COMPRESSED}_wna16:CompressedTensorsWNA16MoEMethod")
 
-GPTQ_OPTIONS = Options(
-    Seam(f"{METHODS}.auto_gptq:AutoGPTQConfig"),
-    "weight_bits group_size desc_act is_sym lm_head_quantized dynamic full_config modules_in_block_to_quantize",
-)
-AWQ_OPTIONS = Options(
-    Seam(f"{METHODS}.auto_awq:AutoAWQConfig"),
-    "weight_bits group_size zero_point lm_head_quantized modules_to_not_convert full_config",
-)
 WNA16_OPTIONS = Options(
     Seam(f"{METHODS}.moe_wna16:MoeWNA16Config"),
     "linear_quant_method weight_bits group_size has_zp lm_head_quantized modules_to_not_convert full_config",
@@ -105,7 +98,7 @@ ADAPTERS = (
     Adapter(Seam(f"{METHODS}.modelopt:ModelOptMxFp8FusedMoE"), only(layouts.MXFP8), always),
     Adapter(
         Seam(f"{METHODS}.modelopt:ModelOptInt8PbWoMoEMethod"),
-        only(replace(layouts.packed_integers(8, False), values="weight")),
+        only(MODELOPT_INT8),
         never,
     ),
     # compressed-tensors.
@@ -121,8 +114,8 @@ ADAPTERS = (
     _mxfp4(f"{COMPRESSED}_w4a8_mxfp4:CompressedTensorsW4A8Mxfp4MoEMethod", layouts.PACKED_MXFP4),
     _mxfp4(f"{COMPRESSED}_w4a4_mxfp4:CompressedTensorsW4A4Mxfp4MoEMethod", layouts.PACKED_MXFP4),
     # GPTQ, AWQ and AutoRound.
-    Adapter(Seam(f"{METHODS}.auto_gptq:AutoGPTQMoEMethod"), rows.gptq, never, GPTQ_OPTIONS),
-    Adapter(Seam(f"{METHODS}.auto_awq:AutoAWQMoEMethod"), _awq, never, AWQ_OPTIONS),
+    Adapter(Seam(f"{METHODS}.auto_gptq:AutoGPTQMoEMethod"), rows.gptq, never, quantisation.GPTQ_OPTIONS),
+    Adapter(Seam(f"{METHODS}.auto_awq:AutoAWQMoEMethod"), _awq, never, quantisation.AWQ_OPTIONS),
     Adapter(Seam(f"{METHODS}.moe_wna16:MoeWNA16Method"), rows.wna16, never, WNA16_OPTIONS, None, rows.wna16_checkpoint),
     _mxfp4(f"{METHODS}.inc.schemes.inc_mxfp4_moe:INCMxfp4MoEMethod", layouts.PACKED_MXFP4),
     Adapter(Seam(f"{METHODS}.inc.schemes.inc_mxfp8_moe:INCMxfp8MoEMethod"), only(layouts.MXFP8), always),

@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from ...base.environment import environment
 from ...core import runtime
 from ...ops.expert_block.calls import expert_block
 from ...reference.block import chosen_experts, chosen_weights
@@ -24,7 +23,7 @@ from . import experts, fusion
 from . import linear as linears
 from .fused_experts import ROUTERS, FusedExperts, NormBeforeExperts, router_of
 from .linear_kernels import kernel_of
-from .model import LAYERS, Model, variable
+from .model import LAYERS, Model, is_batch_invariant
 from .trials import throwaway
 
 RUNNER = Seam(f"{LAYERS}.fused_moe.runner.moe_runner:MoERunner")
@@ -190,7 +189,7 @@ def _why_not(model: Model, place: Place) -> str | None:
         first(
             {
                 # What is fused depends on the number of rows.
-                "batch invariance is on": environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"),
+                "batch invariance is on": is_batch_invariant(),
                 "micro-batching is on": model.config.parallel_config.use_ubatching,
                 fusion.UNREAD: not RUNNER.is_class_of(place.runner) or not all(map(Seam.exists, READ)),
                 "vLLM pads the tokens": config.hidden_dim != config.hidden_dim_unpadded,

@@ -21,13 +21,11 @@ from ..seams import Options, Seam
 from . import expert_sizes, quantisation
 from .expert_adapters import ADAPTERS, GPT_OSS, METHODS, UNQUANTISED, Adapter
 from .expert_sizes import EXPERTS
-from .model import AFTER_READING, LAYERS, Model, variable
+from .model import AFTER_READING, LAYERS, LOAD_PROGRESS, REPLACE_PARAMETER, Model, variable
 from .trials import experts as trial
 from .trials import throwaway
 
 GPT_OSS_EXPERTS = Seam("vllm.model_executor.models.gpt_oss:GptOssRoutedExperts")
-REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
-LOADING_STATE = Seam("vllm.model_executor.model_loader.reload.layerwise:get_layerwise_info", "layer")
 # `moe` gives NVFP4 tokens a scale for each row too, where it quantises them.
 NVFP4_BY_TOKEN = Seam(f"{METHODS}.utils.quant_utils:kNvfp4DynamicToken")
 APPLY = "self, layer, x, topk_weights, topk_ids, shared_experts, shared_experts_input"
@@ -285,7 +283,7 @@ def _expected(name: str, layer: Any, layout: Layout) -> Iterable[missing.Expecte
 def _quantise_if_whole(quantise: Callable[[Any], None], layer: Any) -> None:
     """Weights that vLLM quantises have no place to mark. It counts what it has read of them, and leaves zeros."""
     del layer.quant_method.process_weights_after_loading  # a reload may bring only some tensors
-    state = LOADING_STATE.find()(layer)
+    state = LOAD_PROGRESS.find()(layer)
     if state.can_load() and state.load_numel < state.load_numel_total:
         for each in _expected(layer.layer_name, layer, Layout("float", "bf16")):
             is_absent = ~getattr(layer, each.parameter).data.view(each.rows, -1).any(1)

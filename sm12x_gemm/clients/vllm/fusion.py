@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.environment import environment
 from ...base.formats import FEW_TOKENS
 from ...core import runtime
 from ...ops.matmul.activation import Activation
@@ -27,7 +26,7 @@ from . import bf16_linear
 from .fused_layers import Mlp, NormBefore, Product, Projections
 from .linear import LINEAR
 from .linear_kernels import kernel_of
-from .model import LAYERS, Model, variable
+from .model import LAYERS, Model, is_batch_invariant
 from .trials import throwaway
 
 UNREAD = "the code around its layers has not been read"
@@ -163,7 +162,7 @@ def _why_not(model: Model, module: Any) -> str | None:
         or first(
             {
                 # What is fused depends on the number of rows.
-                "batch invariance is on": environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"),
+                "batch invariance is on": is_batch_invariant(),
                 "sequence parallelism is on": is_split,
                 "micro-batching is on": model.config.parallel_config.use_ubatching,
                 UNREAD: not _is_read(module),
@@ -212,9 +211,8 @@ def _try(model: Model, module: Any) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _trial(model: Model, module: Any) -> Trial:
-    kind = type(module)
     variant = tuple(getattr(each, "activation", type(each).__name__) for each in _fusions(module))
-    return Trial(Seam(f"{kind.__module__}:{kind.__qualname__}"), partial(_try, model, module), variant)
+    return Trial(Seam.class_of(module), partial(_try, model, module), variant)
 
 
 PART = Part("fusion", _layers, _why_not, _take, trial=_trial)

@@ -14,8 +14,7 @@ from .. import kernels, missing, seams
 from ..parts import Part, first
 from . import linear, quantisation
 from .linear_adapters import QUANTISATION
-from .linear_kernels import REPLACE_PARAMETER
-from .model import Model, capability
+from .model import REPLACE_PARAMETER, Model, capability
 
 METHOD = seams.Seam(f"{QUANTISATION}.modelopt:ModelOptLinearMethod")
 RECIPE = 1, 1, 32

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...base.environment import environment
 from ...base.integers import align
 from ...core import runtime
 from ...ops.linear.calls import linear
@@ -25,7 +24,7 @@ from ..seams import Options, Seam
 from . import linear_kernels, quantisation
 from .linear_adapters import ADAPTERS, FP8_BY_TENSOR, TRANSPOSED, LinearAdapter, holder, loaded_dtype, size_of
 from .linear_kernels import Kernel, SharedFp8Kernel, SharedNvfp4Kernel, kernel_of
-from .model import AFTER_READING, LAYERS, Model, variable
+from .model import AFTER_READING, LAYERS, LOAD_PROGRESS, REPLACE_PARAMETER, Model, is_batch_invariant
 from .trials import linear as trial
 
 LINEAR, EMBEDDING = f"{LAYERS}.linear", f"{LAYERS}.vocab_parallel_embedding"
@@ -44,7 +43,6 @@ SWIZZLING_KERNELS = tuple(
 )
 CHOOSE_FP8_KERNEL = Seam("vllm.model_executor.kernels.linear:init_fp8_linear_kernel")
 BY_ROW_KEY = Seam(f"{LAYERS}.quantization.utils.quant_utils:kFp8StaticChannelSym")
-LOAD_PROGRESS = Seam("vllm.model_executor.model_loader.reload.layerwise:get_layerwise_info", "layer")
 # What a layer may have beside its layout's tensors: they concern quantised tokens, or repeat what the others tell.
 INPUT_SCALES = "input_scale", "input_global_scale"
 IDLE_TENSORS = "bias", *INPUT_SCALES, "weight_shape", "w_zp", "qzeros"
@@ -176,7 +174,7 @@ def _kernel(model: Model, layer: Any, adapter: LinearAdapter) -> Kernel | str:
     theirs = getattr(method, adapter.member) if adapter.member else None
     name, gpu = type(theirs).__name__, runtime.runtime_for(runtime.current_device()).gpu
     # With two kernels, a row's result would depend on the size of its batch.
-    is_invariant = environment().batch_invariant or variable("VLLM_BATCH_INVARIANT")
+    is_invariant = is_batch_invariant()
     crossing = None if is_invariant else most_exact_rows(FORMATS[layout.format], 128, gpu)
 
     # vLLM's FP8 kernels would pad other sizes.
@@ -204,7 +202,7 @@ def why_not(model: Model, layer: Any) -> str | None:
         return reason
     if (adapter := adapter_for(holder(layer), ADAPTERS, model.is_tested)) is None:
         return f"{type(holder(layer)).__name__} has not been tested"
-    method = Seam(f"{type(layer.quant_method).__module__}:{type(layer.quant_method).__qualname__}")
+    method = Seam.class_of(layer.quant_method)
     seams.require(method.member("apply", APPLY), method.member("process_weights_after_loading", "self, layer"))
     if isinstance(kernel := _kernel(model, layer, adapter), str):
         return kernel
@@ -284,5 +282,5 @@ def _trial(model: Model, layer: Any) -> Trial:
     return Trial(adapter.method, run, variant, partial(trial.load, model, layer, True, why_not))
 
 
-SEAMS = AFTER_READING, linear_kernels.REPLACE_PARAMETER
+SEAMS = AFTER_READING, REPLACE_PARAMETER
 PART = Part("linear", _layers, why_not, _take_and_watch, SEAMS, _tensors, _trial)

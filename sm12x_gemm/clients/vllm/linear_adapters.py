@@ -128,6 +128,10 @@ def _known(target: str, options: str, member: str | None = None) -> Callable[[An
     return lambda method: known.require_known(getattr(method, member) if member else method)
 
 
+def _known_config(options: Options) -> Callable[[Any], None]:
+    return lambda method: options.require_known(method.quant_config)
+
+
 def _row(target: str, *fields: Any, **named: Any) -> LinearAdapter:
     return LinearAdapter(Seam(f"{QUANTISATION}.{target}"), *fields, **named)
 
@@ -154,16 +158,7 @@ def _has_activation_key(method: Any) -> bool:
 
 
 _FP8_SCHEME_OPTIONS = "weight_quant is_static_input_scheme"
-_GPTQ_OPTIONS = _known(
-    "auto_gptq:AutoGPTQConfig",
-    "weight_bits group_size desc_act is_sym lm_head_quantized dynamic full_config modules_in_block_to_quantize",
-    "quant_config",
-)
-_AWQ_OPTIONS = _known(
-    "auto_awq:AutoAWQConfig",
-    "weight_bits group_size zero_point lm_head_quantized modules_to_not_convert full_config",
-    "quant_config",
-)
+_GPTQ_OPTIONS, _AWQ_OPTIONS = map(_known_config, (quantisation.GPTQ_OPTIONS, quantisation.AWQ_OPTIONS))
 _ONLINE_NVFP4 = replace(layouts.NVFP4, global_scale="weight_global_scale")
 
 ADAPTERS = (
@@ -172,7 +167,7 @@ ADAPTERS = (
         _fp8,
         always,
         "fp8_linear",
-        lambda method: quantisation.FP8_OPTIONS.require_known(method.quant_config),
+        _known_config(quantisation.FP8_OPTIONS),
     ),
     _row(
         "modelopt:ModelOptLinearMethod",

@@ -16,9 +16,9 @@ from ...weights.weight import Weight
 from ..layers import row_scales
 from ..seams import Seam
 from .linear_adapters import FP8_BY_TENSOR, TRANSPOSED
+from .model import REPLACE_PARAMETER
 from .opaque import Opaque
 
-REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
 MOVE_PARAMETER = Seam("vllm.model_executor.utils:move_parameter", "layer, src_name, dst_name")
 # What is derived from a checkpoint's tensors is a parameter too, so that each of vLLM's ways to reload fills it.
 ZEROS, ROW_SCALES = "weight_zeros", "weight_row_scales"

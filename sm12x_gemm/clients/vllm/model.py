@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ...base.environment import environment
 from ..parts import first
 from ..seams import Options, Seam
 from . import packages
@@ -15,6 +16,8 @@ LAYERS = "vllm.model_executor.layers"
 LOADER = "vllm.model_executor.model_loader.base_loader"
 # Between reading the weights and this call, the loader's hook checks that none is missing.
 AFTER_READING = Seam(f"{LOADER}:process_weights_after_loading")
+REPLACE_PARAMETER = Seam("vllm.model_executor.utils:replace_parameter", "layer, param_name, new_tensor")
+LOAD_PROGRESS = Seam("vllm.model_executor.model_loader.reload.layerwise:get_layerwise_info", "layer")
 # These hand over a checkpoint's tensors. Others may hand over what a backend has made of them.
 PLAIN_LOADERS = ("DefaultModelLoader", "DummyModelLoader", "RunaiModelStreamerLoader")
 
@@ -37,6 +40,10 @@ def capability() -> tuple[int, int]:
 def variable(name: str) -> Any:
     """One of vLLM's environment variables, as vLLM reads it."""
     return getattr(importlib.import_module("vllm.envs"), name)
+
+
+def is_batch_invariant() -> bool:
+    return bool(environment().batch_invariant or variable("VLLM_BATCH_INVARIANT"))
 
 
 @dataclass
@@ -75,6 +82,10 @@ class Model:
     @property
     def is_draft(self) -> bool:
         return self.model_config is not self.target_config
+
+    @property
+    def is_tied(self) -> bool:
+        return bool(getattr(self.model_config.hf_text_config, "tie_word_embeddings", False))
 
     @property
     def is_last_stage(self) -> bool:

@@ -18,6 +18,14 @@ NVFP4_OPTIONS = Options(
     "quant_method is_checkpoint_nvfp4_serialized kv_cache_quant_algo exclude_modules group_size quantization_args "
     "weight_scale_encoding",
 )
+GPTQ_OPTIONS = Options(
+    Seam(f"{LAYERS}.quantization.auto_gptq:AutoGPTQConfig"),
+    "weight_bits group_size desc_act is_sym lm_head_quantized dynamic full_config modules_in_block_to_quantize",
+)
+AWQ_OPTIONS = Options(
+    Seam(f"{LAYERS}.quantization.auto_awq:AutoAWQConfig"),
+    "weight_bits group_size zero_point lm_head_quantized modules_to_not_convert full_config",
+)
 
 
 def require_known_tensors(layer: Any, known: Iterable[str], starting: tuple[str, ...] = ("",)) -> None:

@@ -5,13 +5,10 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..parts import Adoption, Verdict
-from ..seams import Seam
 from . import experts, linear
-from .model import LAYERS, Model, capability
+from .bf16_linear import EMBEDDING, HEAD
+from .model import Model, capability
 
-EMBEDDING, HEAD = (
-    Seam(f"{LAYERS}.vocab_parallel_embedding:{name}") for name in ("VocabParallelEmbedding", "ParallelLMHead")
-)
 DEEP_GEMM_CALLS = Verdict("DeepGEMM's calls", None)
 NO_PART = Verdict(None, "no part runs such a layer")
 ABSORBED = Verdict(None, "a decode step multiplies by a 16-bit copy of it, with torch.bmm")
@@ -34,10 +31,9 @@ def _heads(model: Model) -> list[Any]:
     """Some models with a tied head have no module for it, and multiply by their embeddings."""
     if heads := model.layers_of(HEAD):
         return list(heads.values())
-    is_tied = getattr(model.model_config.hf_text_config, "tie_word_embeddings", False)
     makes_logits = model.model_config.runner_type == "generate" and model.is_last_stage
     tables = [each for name, each in model.layers_of(EMBEDDING).items() if name.endswith("embed_tokens")]
-    return tables if is_tied and makes_logits else []
+    return tables if model.is_tied and makes_logits else []
 
 
 def _calls_deep_gemm(layer: Any) -> bool:

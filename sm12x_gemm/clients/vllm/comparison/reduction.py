@@ -8,6 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from ....base.integers import ceil_div
 from ....prewarm import config
 
 Fields = dict[str, Any]
@@ -68,7 +69,7 @@ def _keep_share(text: Fields, ranks: int) -> None:
         if name in HEADS + COPIED:
             text[name] = max(1, value // ranks)
         elif WIDTHS.fullmatch(name):
-            text[name] = -(-value // (ranks * WIDTH_STEP)) * WIDTH_STEP
+            text[name] = ceil_div(value, ranks * WIDTH_STEP) * WIDTH_STEP
     text.update({name: 0 for name in TOKEN_IDS if name in text})  # they may lie past the vocabulary now
 
 

@@ -78,8 +78,7 @@ class Extension:
 
     def sm12x_start_timing(self) -> None:
         """With few layers a step waits for the host, so only the GPU's own time tells how fast they are."""
-        runner = type(self.model_runner)
-        step = Seam(f"{runner.__module__}:{runner.__qualname__}.execute_model", hook=_timed_step)
+        step = Seam(f"{Seam.class_of(self.model_runner).target}.execute_model", hook=_timed_step)
         _steps.clear()
         _timing.enter_context(seams.hooked(step))
 
