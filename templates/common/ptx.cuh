@@ -226,6 +226,11 @@ DEVICE void cp_async_part(void* to, const void* from, u32 bytes) {
                  :: "r"(shared_address(to)), "l"(from), "r"(bytes) : "memory");
 }
 
+// The same for 16 bytes, which pass L1 by while L2 fetches the rest of their line.
+DEVICE void cp_async_of_line(void* to, const void* from) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" :: "r"(shared_address(to)), "l"(from) : "memory");
+}
+
 // Closes a group of this thread's copies, and waits until all but its last PENDING groups have landed.
 DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 template <int PENDING> DEVICE void cp_async_wait() {

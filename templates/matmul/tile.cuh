@@ -5,6 +5,7 @@
 //   Params                     with the tensor maps `first_half` and `second_half`, `weight`, `tokens` and `results`
 //   count_jobs(), find_job()   which tell the work. A Job has a `tile`, and the stages `first` to `end` of its K
 //   write_job()                which takes a warp's sums
+/*% include "matmul/scale_loader.cuh" %*/
 
 constexpr int STAGES = {{ plan.stages }}, THREADS = 32 * WARPS + PRODUCER_THREADS;
 
@@ -104,6 +105,7 @@ DEVICE void produce(const Params& p, Shared& shared, int warp) {
     for_each_job<true>(p, [&](const Job& job) {
         const Batch& batch = job.tile.batch;
         const TokenLoader tokens(p.tokens, batch, thread);
+        const ScaleLoader scales(p.weight, job.tile, thread);
         static_assert(!QUANTISED || BLOCK_M <= PRODUCER_THREADS);
         const int scaled_row = QUANTISED ? p.tokens.row_of(batch.first + min(thread, batch.rows - 1)) : 0;
 #pragma unroll 1
@@ -115,7 +117,7 @@ DEVICE void produce(const Params& p, Shared& shared, int warp) {
             }
             if (RAGGED) copy_ragged_weights(p.weight, shared.weights[ring.slot], job.tile, stage, thread);
             tokens.copy(shared.tokens[ring.slot], ring.full(), p.tokens, batch, stage, warp);
-            copy_weight_scales(shared.scales[ring.slot], p.weight, job.tile, stage, thread);
+            scales.copy(shared.scales[ring.slot], stage);
             if (QUANTISED && thread < BLOCK_M)
                 p.tokens.scales.copy(shared.scales[ring.slot], thread, scaled_row, stage);
             cp_async_arrive(ring.full());

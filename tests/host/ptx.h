@@ -129,6 +129,7 @@ template <int BYTES> DEVICE void cp_async(void* to, const void* from, bool real 
     host::cp_async(to, from, BYTES, real ? BYTES : 0);
 }
 DEVICE void cp_async_part(void* to, const void* from, u32 bytes) { host::cp_async(to, from, 4, bytes); }
+DEVICE void cp_async_of_line(void* to, const void* from) { cp_async<16>(to, from); }
 
 template <int PENDING> DEVICE void cp_async_wait() { host::cp_async_wait(PENDING); }
 

@@ -21,7 +21,7 @@ class LinearProblem(Problem):
     matrix: Matrix
     out_type: FloatType = "bf16"
     aligned: bool = True  # every row of the output starts on a 16-byte boundary
-    whole_scales: bool = False  # a row's scales for 128 elements are several, and one aligned load gets them
+    whole_scales: bool = False  # one aligned copy gets several of a row's scales
     invariant: bool = False  # a row's bits must not depend on m
     only_few: bool = False  # rows beyond the crossing are quantised, and so another problem's
     activation: Activation | None = None

@@ -107,7 +107,9 @@ class RingTimes:
         self._issue = issue + costs.ring_stage_us
         self._alone = costs.ring_wait_us + wait + issue * costs.ring_alone_share
 
-        scale_copies = plan.block_n / plan.scale_span * plan.scale_copies
+        # Wide copies are fewer, but each goes to L2, so they cost as much as one for each 128 values.
+        copies = ceil(plan.stage_k / 128) if plan.wide_scales else plan.scale_copies
+        scale_copies = plan.block_n / plan.scale_span * copies
         each_token = (costs.ring_copy_us + costs.ring_gather_us * gathers) * plan.token_bits / 16
         scale_copies += matrix.zeros * scale_copies + matrix.is_ragged * plan.block_n * plan.stage_k / 16
         self._copies = scale_copies * costs.ring_row_us + plan.stage_k / 128 * height * each_token

@@ -8,6 +8,7 @@ from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, WeightType
 from ...weights.formats import FORMATS, Format, format_of_types
 from ..gemm.problem import MAX_K, MAX_N
 
+WIDE_BYTES = 16  # the one size of cp.async that needs no room in L1
 _BITS = {each.value_type: each.bits for each in FORMATS.values()}
 # Estimates ask very often. The function itself has no cache, as torch.compile warns where it traces one.
 _format_of_types = cache(format_of_types)
@@ -79,9 +80,22 @@ class Matrix:
         return self.dense_scales or (self.format.has_global_scale and not self.swizzled)
 
     @property
+    def wide_scale_k(self) -> int:
+        """The elements of a row whose scales fill the widest copy."""
+        return WIDE_BYTES * 128 // self.block_scale_bytes
+
+    @property
+    def could_have_wide_scales(self) -> bool:
+        """Whether a row's own scales and zero points would each be whole wide copies, if they are contiguous."""
+        if not (self.has_scale_bytes or (self.format.is_integer and self.scales)):
+            return False
+        return self.k % (WIDE_BYTES * self.scale_depth if self.zeros else self.wide_scale_k) == 0
+
+    @property
     def could_have_whole_scales(self) -> bool:
-        """Whether one aligned copy would get a row's scales for 128 elements, if they are contiguous."""
-        return self.scale_depth < 128 and self.block_scale_bytes >= 4 and self.k % 128 == 0
+        """Whether one aligned copy would get several of a row's scales, if they are contiguous."""
+        fill_words = self.scale_depth < 128 and self.block_scale_bytes >= 4 and self.k % 128 == 0
+        return fill_words or self.could_have_wide_scales
 
     def gains_by_strided_pairs(self, tiles: int, token_tiles: int) -> bool:
         """Whether widening in another order saves a warp more instructions than reordering its tokens takes."""

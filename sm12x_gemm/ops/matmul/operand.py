@@ -15,7 +15,7 @@ from ...core.parameters import I32, I64, POINTER, Struct
 from ...jit.driver import TensorMapShape
 from ...weights.formats import FORMATS, VALUE_DTYPES, Block, Format, format_of_tensors, is_swizzled
 from ..gemm.problem import MAX_K, MAX_N
-from .matrix import Matrix
+from .matrix import WIDE_BYTES, Matrix
 from .tile import MatmulTilePlan
 
 _STRIDES = (
@@ -50,7 +50,7 @@ class WeightNames(NamedTuple):
 
 
 def _has_whole_blocks(scales: Tensor, size: int) -> bool:
-    """Whether one aligned copy of `size` bytes gets a row's entries for 128 elements."""
+    """Whether one aligned copy of `size` bytes gets a row's neighbouring entries."""
     is_aligned = not any(offset % size for offset in (scales.data_ptr(), *byte_strides(scales)[:2]))
     return is_aligned and (scales.dtype == torch.int32 or scales.stride(2) == 1)
 
@@ -67,10 +67,14 @@ class Operand:
 
     @property
     def whole_scales(self) -> bool:
-        if self.scales is None or not self.matrix.could_have_whole_scales or self.matrix.swizzled:
+        matrix = self.matrix
+        if not matrix.could_have_whole_scales or matrix.swizzled:
             return False
-        has_whole_zeros = self.zeros is None or _has_whole_blocks(self.zeros, 128 // self.matrix.scale_depth)
-        return has_whole_zeros and _has_whole_blocks(self.scales, self.matrix.block_scale_bytes)
+        tables = (self.scales, matrix.block_scale_bytes), (self.zeros, 128 // matrix.scale_depth)
+        return all(
+            table is None or _has_whole_blocks(table, WIDE_BYTES if matrix.could_have_wide_scales else size)
+            for table, size in tables
+        )
 
     def tensor_maps(self, plan: MatmulTilePlan) -> dict[str, Mapped | None]:
         """For the tile kernel: one of all rows, or one of the gate rows and one of the up rows."""

@@ -13,7 +13,7 @@ from ...core.parameters import F32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ..quantise.rows import TokenForm
 from .activation import Activation, rows_of_a_column
-from .matrix import Matrix
+from .matrix import WIDE_BYTES, Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
 MAX_STAGES = 8
@@ -26,7 +26,7 @@ class MatmulTilePlan(Plan):
     height_eighths: ClassVar[tuple[int, ...]]  # the shares of block_m that have a main loop of their own
 
     matrix: Matrix
-    whole_scales: bool  # a row's scales for 128 elements are several, and one aligned copy gets them
+    whole_scales: bool  # one aligned copy gets several of a row's scales
     tokens: TokenForm | None = None  # None for 16 bits
     activation: Activation | None = None
     block_m: int = 8
@@ -149,8 +149,15 @@ class MatmulTilePlan(Plan):
         return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
     @cached_property
+    def wide_scales(self) -> bool:
+        """Whether copies of scales have WIDE_BYTES. Beside quantised tokens that has not been timed."""
+        return self.whole_scales and self.matrix.could_have_wide_scales and not self.tokens
+
+    @cached_property
     def scale_copy_k(self) -> int:
         """The elements whose scales one copy takes."""
+        if self.wide_scales:
+            return self.matrix.wide_scale_k
         if not self.whole_scales:
             return 64 if self.matrix.swizzled else self.matrix.unit_k
         return 64 if self.stage_k == 64 and self.matrix.block_scale_bytes > 4 else 128
@@ -161,6 +168,32 @@ class MatmulTilePlan(Plan):
         if self.matrix.has_scale_bytes and not self.whole_scales:
             return ceil_div(self.stage_k // self.matrix.scale_depth + 3, 4)
         return ceil_div(self.stage_k, self.scale_copy_k) if self.matrix.scales else 0
+
+    @property
+    def scale_copy_bytes(self) -> int:
+        """A copy of less than a word takes the word around it."""
+        is_whole = self.whole_scales or self.matrix.swizzled
+        return max(4, is_whole * self.matrix.block_scale_bytes * self.scale_copy_k // 128)
+
+    @property
+    def holds_scale_rows(self) -> bool:
+        """Whether a producer has the registers to keep the addresses of its rows' scales for a whole job."""
+        return not self.registers or (self.wide_scales and self.registers[0] > 40)
+
+    @property
+    def scale_sharers(self) -> int:
+        """The producer threads that share a row's copies. With more, each has more rows."""
+        if not self.holds_scale_rows:
+            return max(1, self.scale_copies)
+        most_rows = 2 if self.wide_scales else 4  # only copies through L1 gain by sharing
+        most = min(most_rows * self.producer_threads * self.scale_span // self.block_n, 2 * self.scale_copies - 1)
+        return 1 << max(1, most).bit_length() - 1
+
+    @property
+    def zero_copies(self) -> int:
+        """Those of a row's zero points in a stage."""
+        each = WIDE_BYTES * self.matrix.scale_depth if self.wide_scales else self.scale_copy_k
+        return self.matrix.zeros * ceil_div(self.stage_k, each)
 
     @property
     def suits_producers(self) -> bool:
@@ -174,10 +207,8 @@ class MatmulTilePlan(Plan):
 
     @cached_property
     def stage_bytes(self) -> int:
-        copies = self.scale_copies
-        each = self.matrix.block_scale_bytes * self.scale_copy_k // 128 if self.whole_scales else 4
-        scales = align(copies * self.block_n // self.scale_span * each, 16)
-        scales += copies * self.block_n * 4 * self.matrix.zeros
+        scales = align(self.scale_copies * self.block_n // self.scale_span * self.scale_copy_bytes, 16)
+        scales += self.zero_copies * self.block_n * (WIDE_BYTES if self.wide_scales else 4)
         scales += self.block_m * {16: 0, 8: 4, 4: 12}[self.token_bits]
         operands = self.stage_k * (self.block_n * self.matrix.bits + self.block_m * self.token_bits) // 8
         return operands + max(16, scales) + 16
@@ -198,18 +229,28 @@ def _stage_depths(plan: MatmulTilePlan) -> tuple[int, ...]:
 _Plan = TypeVar("_Plan", bound=MatmulTilePlan)
 
 
+def _most_stages(plan: MatmulTilePlan) -> int:
+    """Beside few tokens, a ring that takes all of Hopper's shared memory is up to 15% slower than a shallow one."""
+    shallow = BRIEF_SMEM_BYTES // plan.blocks_per_sm // plan.stage_bytes
+    if plan.block_m > 16:
+        return MAX_STAGES
+    if plan.is_brief:
+        return shallow
+    if plan.wide_scales:
+        return max(shallow, 3 if plan.warps_k > 1 else 2)
+    # Other scales of single rows come through L1, of which a deep ring leaves little.
+    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.format.name == "mxfp4")
+    return shallow if needs_l1 else MAX_STAGES
+
+
 def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     """The plan with each depth of a stage that suits it, and as many stages as fit the card."""
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
-    # Scales of single rows come through L1, of which a deep ring leaves little. That slows narrow tiles, and MXFP4.
-    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.format.name == "mxfp4")
-    if plan.block_m <= 16 and (plan.is_brief or needs_l1):
-        room = min(room, BRIEF_SMEM_BYTES // plan.blocks_per_sm)
     for stage_k in _stage_depths(plan):
         deep = replace(plan, stage_k=stage_k)
-        deep = replace(deep, stages=min(MAX_STAGES, room // deep.stage_bytes))
+        deep = replace(deep, stages=min(MAX_STAGES, _most_stages(deep), room // deep.stage_bytes))
         sums_fit = deep.warps_k == 1 or deep.warps * deep.tiles * min(32, deep.block_m) * 64 <= deep.smem_bytes * 3 // 4
         if deep.stages >= (2 if stage_k < 1024 else 3) and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
             yield deep

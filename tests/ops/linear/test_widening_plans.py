@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from calls import on_gpu, twin
-from layer_calls import EXPERT_FORMS, checked, swizzled
+from layer_calls import EXPERT_FORMS, FORMS, checked, swizzled
 
 from sm12x_gemm import testing
 from sm12x_gemm.base.gpus import GPUS
@@ -106,6 +106,27 @@ def test_any_plan_is_right(make, seed, device, launches, monkeypatch):
     monkeypatch.setattr(planner, "forced_plans", chosen)
     checked(case)
     assert chosen and set(chosen) <= set(launches)
+
+
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "e4m3-e8m0.1x32", "int4", "int4-32-zeros", "int8-zeros"])
+@pytest.mark.parametrize("stage_k", [on_gpu(64), 128, on_gpu(256), 512, on_gpu(1024)])
+def test_scales_in_wide_copies_are_found_in_stages_of_any_depth(device, launches, monkeypatch, name, stage_k):
+    case = testing.linear(9, 40, 2048, device, (FORMS | SCHEMES)[name], quantize_input=False)
+    every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
+    plan = min(every, key=lambda each: (abs(each.stage_k - stage_k), each.block_m))
+    monkeypatch.setattr(planner, "forced_plans", [plan])
+    checked(case)
+    assert launches == [plan]
+
+
+@pytest.mark.parametrize("part", ["scales", "zeros"])
+def test_scales_that_start_inside_a_wide_copy_take_narrow_ones(device, launches, part):
+    case = testing.linear(40, 40, 512, device, SCHEMES["int4-32-zeros"])
+    table = getattr(case.weight, part)
+    shifted = table.new_empty((40, 32))[:, 4:20].copy_(table)
+    case.weight = replace(case.weight, **{part: shifted})
+    checked(case)
+    assert not launches[0].wide_scales
 
 
 @pytest.mark.parametrize(("whole", "splits"), [(0, 2), (4, 5), (8, 9)])
