@@ -17,7 +17,7 @@ from . import tuner
 
 
 def format_of(matrix: Matrix) -> Scheme:
-    return Scheme(matrix.type, matrix.scales)
+    return Scheme(matrix.type, matrix.scales, zeros=matrix.zeros)
 
 
 def has_usual_scales(problem: LinearProblem | MoeProblem) -> bool:

@@ -1,7 +1,7 @@
 """Tuning `linear` and `moe`."""
 
 import pytest
-from layer_calls import EXPERT_FORMS, FEW, FORMS, checked, experts
+from layer_calls import EXPERT_FORMS, FEW, FORMS, INTEGER_FORMS, checked, experts
 
 from sm12x_gemm import testing
 from sm12x_gemm.cli import main
@@ -16,15 +16,20 @@ def file(tmp_path, setenv):
     return tmp_path / "tuning.json"
 
 
-@pytest.mark.parametrize("name", EXPERT_FORMS)
-@pytest.mark.parametrize(("n", "k"), [(256, 384), (160, 96)])
+@pytest.mark.parametrize(
+    ("name", "n", "k"),
+    [
+        *((name, *size) for name in EXPERT_FORMS for size in ((256, 384), (160, 96))),
+        *((name, 256, k) for name in ("int4", "int4-zeros", "int8-32-zeros") for k in (384, 2048)),
+    ],
+)
 def test_a_timed_case_has_the_problem_that_it_stands_for(simulated, monkeypatch, name, n, k):
     def problems_of(case):
         met.clear(), runtime.forget_calls()
         case.run()
         return list(met)
 
-    met, form = [], EXPERT_FORMS[name]
+    met, form = [], (EXPERT_FORMS | INTEGER_FORMS)[name]
     monkeypatch.setattr(manifest, "record", met.append)
     monkeypatch.setattr(runtime.Runtime, "launcher", lambda *_: lambda *_: None)
     monkeypatch.setattr(launch.BoundLaunch, "parameters", lambda *_: b"")
@@ -33,7 +38,7 @@ def test_a_timed_case_has_the_problem_that_it_stands_for(simulated, monkeypatch,
     cases = [testing.moe(8, 4, 2, n, k, simulated, form, activation="gelu_tanh")]
     if is_refused:
         cases[0].w2 = testing.moe(8, 4, 2, n, k, simulated).w2
-    elif name in FORMS:
+    elif name in FORMS | INTEGER_FORMS:
         cases += [testing.linear(8, n, k, simulated, form, quantize_input=each) for each in (None, False)]
     tunable = [problem for case in cases for problem in problems_of(case) if tuner.can_tune(problem)]
     assert tunable or is_refused
