@@ -78,7 +78,7 @@ class Checkpoint:
         return [f"layers.{at}.{module}" for at in numbers] + [f"mtp.layers.0.{module}"] * bool(has_draft)
 
     def _in_own_type(self, form: Scheme) -> Scheme:
-        return SCHEMES["fp16"] if form == BF16 and self.dtype == torch.float16 else form.for_tokens(self.dtype)
+        return SCHEMES["fp16"] if form == BF16 and self.dtype == torch.float16 else form.in_an_engine(self.dtype)
 
     def _forms(self, name: str) -> Iterator[Scheme]:
         quantisation, modules = self.model.quantisation, _modules(name)

@@ -35,12 +35,13 @@ class TensorSpec(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Scheme:
-    """Quantised values with no `scales` have a float32 scale for each row, or with `by_tensor` one for the weight."""
+    """Quantised values with no `scales` have a scale for each row, or with `by_tensor` one for the weight."""
 
     type: WeightType
     scales: ScaleFormat | None = None
     by_tensor: bool = False
     zeros: bool = False  # integers have a zero point for each scale
+    row_scale_dtype: torch.dtype = torch.float32
 
     @property
     def format(self) -> Format:
@@ -66,6 +67,11 @@ class Scheme:
             return self
         return replace(self, scales=replace(self.scales, type=FLOAT_TYPES[dtype]))
 
+    def in_an_engine(self, dtype: torch.dtype) -> "Scheme":
+        """As `for_tokens`, but engines hold the scale of a whole row of integers in the model's type too."""
+        is_by_row = self.format.is_integer and not self.scales
+        return replace(self, row_scale_dtype=dtype) if is_by_row else self.for_tokens(dtype)
+
     def tensors(self, n: int, k: int) -> dict[str, TensorSpec]:
         """By their names in a checkpoint: an N x K weight's values, any scales, and any global scale or zeros."""
         format, scales = self.format, self.scales
@@ -76,7 +82,7 @@ class Scheme:
                 shape, _SCALE_DTYPES[scales.type]
             )
         elif format.scale_dtypes:
-            found["weight_scale"] = TensorSpec(() if self.by_tensor else (n, 1), torch.float32)
+            found["weight_scale"] = TensorSpec(() if self.by_tensor else (n, 1), self.row_scale_dtype)
         if format.has_global_scale:
             found["weight_scale_2"] = TensorSpec((), torch.float32)
         if self.zeros:

@@ -63,13 +63,22 @@ def sent(simulated, monkeypatch):
     return problems
 
 
+def as_in_an_engine(module, format):
+    """Engines hold an integer row's scale in the model's type, where the modules have float32."""
+    for name, tensor in module.named_buffers():
+        if format.startswith("int") and name.endswith("scale"):
+            tensor.data = tensor.bfloat16()
+    return module
+
+
 def by_linear(sent, shape, format, **options):
-    module = nn.Linear(*shape[::-1], format=format, **options)
+    module = as_in_an_engine(nn.Linear(*shape[::-1], format=format, **options), format)
     return set().union(*(sent(module, torch.zeros(m, shape[1], dtype=torch.bfloat16)) for m in SIZES))
 
 
 def by_experts(sent, format, width=128, count=4, **options):
-    module, x = nn.Experts(count, 256, width, format=format, **options), torch.zeros(300, 256, dtype=torch.bfloat16)
+    module = as_in_an_engine(nn.Experts(count, 256, width, format=format, **options), format)
+    x = torch.zeros(300, 256, dtype=torch.bfloat16)
     return set().union(*(sent(module, x[:m], torch.zeros(m, 2).int(), torch.zeros(m, 2)) for m in SIZES))
 
 
@@ -94,6 +103,7 @@ def compressed(**weights):
         ("fp8-rows", compressed(num_bits=8, strategy="channel")),
         ("nvfp4", compressed(num_bits=4, strategy="tensor_group", group_size=16)),
         ("int4-32", compressed(type="int", num_bits=4, strategy="group", group_size=32)),
+        ("int8-rows", compressed(type="int", num_bits=8, strategy="channel")),
         ("int8-rows-zeros", compressed(type="int", num_bits=8, strategy="channel", symmetric=False)),
         ("int4", {"quant_method": "gptq", "bits": 4, "group_size": 128}),
         ("int4-64-zeros", {"quant_method": "awq", "w_bit": 4, "q_group_size": 64}),

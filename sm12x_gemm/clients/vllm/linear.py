@@ -121,10 +121,7 @@ def _described(layer: Any, adapter: LinearAdapter, layout: Layout) -> Weight:
     if adapter.makes is None:
         tensors = {name: _on_meta(getattr(layer, name)) for name in layout.names}
         return linear_kernels.as_weight(layout, tensors, layer.output_partition_sizes)
-    weight = adapter.makes.for_tokens(layer.params_dtype).on_meta(size_of(layer))
-    if weight.scales is not None and FORMATS[layout.format].is_integer:
-        return replace(weight, scales=weight.scales.to(layer.params_dtype))
-    return weight
+    return adapter.makes.in_an_engine(layer.params_dtype).on_meta(size_of(layer))
 
 
 def _held(layer: Any) -> tuple[LinearAdapter, Layout] | None:
