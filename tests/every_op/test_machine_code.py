@@ -181,6 +181,13 @@ def test_models_layers_that_are_short_of_registers():
     check([planner.plan(problem, PRO) for problem in problems], PRO)
 
 
+def test_the_tallest_nvfp4_tile_spills_nothing_in_its_main_loop():
+    problem = LinearProblem(4096, Matrix(8192, 7168, "e2m1", NVFP4_SCALES), whole_scales=True)
+    tallest = max(planner.all_plans(problem, PRO), key=lambda plan: getattr(plan, "block_m", 0))
+    assert tallest.block_m == 128
+    check([tallest], PRO)
+
+
 def test_every_family_on_sm_121(each_family):
     check(each_family(GB10), GB10)
 

@@ -150,8 +150,11 @@ class MatmulTilePlan(Plan):
 
     @cached_property
     def wide_scales(self) -> bool:
-        """Whether copies of scales have WIDE_BYTES. Beside quantised tokens that has not been timed."""
-        return self.whole_scales and self.matrix.could_have_wide_scales and not self.tokens
+        """Whether copies of scales have WIDE_BYTES. Beside quantised tokens that has not been timed.
+
+        The shallowest stages gain nothing by it, and their consumers have no register for the place inside a copy.
+        """
+        return self.whole_scales and self.matrix.could_have_wide_scales and self.stage_k > 64 and not self.tokens
 
     @cached_property
     def scale_copy_k(self) -> int:
@@ -230,7 +233,7 @@ _Plan = TypeVar("_Plan", bound=MatmulTilePlan)
 
 
 def _most_stages(plan: MatmulTilePlan) -> int:
-    """Beside few tokens, a ring that takes all of Hopper's shared memory is up to 15% slower than a shallow one."""
+    """Beside few tokens, a ring that fills shared memory took up to 15% longer on an H200 than a shallow one."""
     shallow = BRIEF_SMEM_BYTES // plan.blocks_per_sm // plan.stage_bytes
     if plan.block_m > 16:
         return MAX_STAGES

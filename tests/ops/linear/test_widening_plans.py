@@ -109,7 +109,7 @@ def test_any_plan_is_right(make, seed, device, launches, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "e4m3-e8m0.1x32", "int4", "int4-32-zeros", "int8-zeros"])
-@pytest.mark.parametrize("stage_k", [on_gpu(64), 128, on_gpu(256), 512, on_gpu(1024)])
+@pytest.mark.parametrize("stage_k", [128, on_gpu(256), 512, on_gpu(1024)])
 def test_scales_in_wide_copies_are_found_in_stages_of_any_depth(device, launches, monkeypatch, name, stage_k):
     case = testing.linear(9, 40, 2048, device, (FORMS | SCHEMES)[name], quantize_input=False)
     every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
