@@ -175,8 +175,7 @@ class MatmulTilePlan(Plan):
     @property
     def scale_copy_bytes(self) -> int:
         """A copy of less than a word takes the word around it."""
-        is_whole = self.whole_scales or self.matrix.swizzled
-        return max(4, is_whole * self.matrix.block_scale_bytes * self.scale_copy_k // 128)
+        return max(4, self.whole_scales * self.matrix.block_scale_bytes * self.scale_copy_k // 128)
 
     @property
     def holds_scale_rows(self) -> bool:
