@@ -14,7 +14,7 @@ class MatmulCosts(Costs):
     """
 
     # The instructions of one warp for one strip.
-    widen_fp4_us: float = 0.0332
+    widen_fp4_us: float = 0.043
     widen_neighbours_us: float = 0.0438  # more, unless the pairs are strided
     widen_mxfp4_us: float = 0.00032  # more, for scales that are powers of two
     widen_integer_us: float = 0.035
@@ -28,6 +28,7 @@ class MatmulCosts(Costs):
 
     # The kernels that load weights straight to registers.
     direct_launch_us: float = 0.198
+    direct_whole_sm_us: float = 0.5  # more if a block fills its SM, so that the next kernel cannot start beside it
     direct_fill_share: float = 1.33  # of a trip's time, which the launch takes more
     direct_wave_us: float = 0.159  # for each set of blocks that an SM holds at once
     direct_sum_us: float = 0.0635  # more for each warp whose sums are added
@@ -52,7 +53,7 @@ class MatmulCosts(Costs):
     ring_wait_us: float = 0.0524  # of a warp, for each stage
     ring_scale_wait_us: float = 0.0738  # more, where scales multiply the sums
     ring_vote_us: float = 0.0808  # more, to see whether MXFP4's scales allow the quick way
-    ring_stage_us: float = 0.00919  # of its scheduler, for each stage
+    ring_stage_us: float = 0.0276  # of its scheduler, for each stage
     ring_alone_share: float = 1.14  # of its instructions' time, which a warp takes that has its scheduler to itself
     ring_mma_share: float = 1  # of the time of mma.sync at the card's rate
     ring_wgmma_share: float = 0.9  # likewise
@@ -65,11 +66,13 @@ class MatmulCosts(Costs):
     ring_copy_us: float = 0.0016  # to copy 256 bytes from L2, as 128 values of a token are
     ring_gather_us: float = 0.00707  # more, where producers gather them
     ring_shallow_share: float = 0.0313  # of the memory time, added for each 256 rows that an SM reads in short pieces
+    ring_half_line_share: float = 0.1  # of the memory time, added where a stage has less than a line of each row
+    ring_one_stage_share: float = 0.08  # of the memory time, added where a job has a single stage
     ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
     ring_job_us: float = 0.309  # to start and end a tile
     ring_output_us: float = 9.3e-05  # more for each of its results
     ring_sum_us: float = 7.6e-05  # for each result of each warp, where warps share K
-    cut_launch_us: float = 1.58  # for the kernel that adds up parts
+    cut_launch_us: float = 2.53  # for the kernel that adds up parts
     cut_megabyte_us: float = 0.324  # to write and read parts
 
     @classmethod

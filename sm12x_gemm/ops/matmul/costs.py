@@ -79,6 +79,7 @@ def stream_us(
     memory = reads * _weight_us(plan, gpu) * (1 + costs.direct_long_trip_share * (plan.trip_bytes > 128))
     # Nothing overlaps the loads of the first trip, or the work on the last.
     ends = costs.direct_fill_share * min(memory, busy) / (plan.trips * turns * ceil(in_sm / plan.blocks_per_sm))
+    ends += costs.direct_whole_sm_us * (plan.blocks_per_sm == 1)
     return costs.direct_launch_us + ends + _overlapped(memory, busy, waits) + UNHIDDEN_SHARE * _overlapped(busy, waits)
 
 
@@ -119,6 +120,8 @@ class RingTimes:
         # Memory is read 256 bytes at a time, of which a shallow stage leaves some waiting in L2.
         is_shallow = row_bytes < 256 and matrix.row_bytes > 512
         self._memory *= 1 + costs.ring_shallow_share * is_shallow * plan.block_n * plan.blocks_per_sm / 256
+        self._memory *= 1 + costs.ring_half_line_share * (row_bytes < 128)
+        self._memory *= 1 + costs.ring_one_stage_share * (plan.k_stages == 1)
         self._memory *= 1 + costs.ring_narrow_share * (plan.warps_k > 1 and matrix.bits == 4)
 
         each_output = costs.ring_output_us + costs.ring_sum_us * (plan.warps_k - 1)

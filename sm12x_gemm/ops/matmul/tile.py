@@ -153,8 +153,10 @@ class MatmulTilePlan(Plan):
         """Whether copies of scales have WIDE_BYTES. Beside quantised tokens that has not been timed.
 
         The shallowest stages gain nothing by it, and their consumers have no register for the place inside a copy.
+        The tallest tiles gain nothing either, and with zero points they would lose one of their three stages.
         """
-        return self.whole_scales and self.matrix.could_have_wide_scales and self.stage_k > 64 and not self.tokens
+        gains = self.stage_k > 64 and self.block_m < HEIGHTS[-1] and not self.tokens
+        return gains and self.whole_scales and self.matrix.could_have_wide_scales
 
     @cached_property
     def scale_copy_k(self) -> int:
