@@ -81,7 +81,16 @@ def test_the_table_has_each_sides_speed_in_steps_where_every_request_decodes(com
     assert "| Start-up, seconds | 40 | 25 |" in done.out
     assert "In prefill, the log-probabilities of 255 tokens differ by 0.0200 on average" in done.out
     assert "In decode, the log-probabilities of 128 tokens differ by 0.0200 on average" in done.out
-    assert "slower" not in done.out and len(done.starts) == 2
+    assert "slower" not in done.out and "host code" not in done.out and len(done.starts) == 2
+
+
+def test_it_says_where_the_host_hides_the_layers_gain(compare):
+    sides = {"ours": {"decode_us": 500, "request_us": 20, "host_us": 1100}, "stock": {"host_us": 1100}}
+    out = compare("--no-search", **sides).out
+    assert "| Batch 1, tokens a second | 909.1 | 909.1 | 1.00 |" in out
+    assert "At batch 1, the model's layers take 0.52 ms of a step's 1.10 ms, and 1.00 ms in stock vLLM." in out
+    assert "At batch 64, the model's layers" not in out
+    assert "host code" not in compare("--no-search", "--pipeline-parallel-size", "2", **sides).out
 
 
 def test_json_counts_accepted_drafts(compare):

@@ -27,6 +27,9 @@ class Timing:
     """A case's repeats: in tokens a second, or for a reduced model in microseconds a layer."""
 
     repeats: list[float]
+    # Where a whole model decodes in CUDA graphs: a step's microseconds, and those of the GPU in the model's layers.
+    step_us: float | None = None
+    layers_us: float | None = None
 
     @property
     def median(self) -> float:

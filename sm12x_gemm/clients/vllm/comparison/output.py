@@ -19,6 +19,7 @@ from .findings import Comparison
 
 # For each part that was turned off, the gains of the cases that had been slower.
 Trials = Mapping[str, Comparison]
+LEAST_USUAL_SHARE = 0.75  # of a decode step, which a model's layers take if the GPU is the limit
 
 _FLAG = re.compile(r"--?[a-zA-Z][\w.-]*")
 _HARMLESS = re.compile(
@@ -88,6 +89,18 @@ def _rows(found: Comparison) -> Iterator[list[str]]:
     yield ["Start-up, seconds", *(f"{run.engine.start_seconds:.0f}" if run.engine else "-" for run in sides), *[""] * 3]
 
 
+def _outside_the_layers(found: Comparison) -> Iterator[str]:
+    """Faster kernels show little where most of a step is other work, so the reader is told where that is."""
+    for case, ours in found.ours.timings.items():
+        if ours.layers_us and ours.step_us and ours.layers_us < LEAST_USUAL_SHARE * ours.step_us:
+            stock = found.stock.timings.get(case)
+            theirs = f", and {stock.layers_us / 1e3:.2f} ms in stock vLLM" if stock and stock.layers_us else ""
+            yield (
+                f"At {case}, the model's layers take {ours.layers_us / 1e3:.2f} ms of a step's "
+                f"{ours.step_us / 1e3:.2f} ms{theirs}. The rest is vLLM's host code, the head, sampling and any drafts."
+            )
+
+
 def _notes(found: Comparison, engine: Engine | None) -> Iterator[str]:
     for name, run in (("Stock vLLM", found.stock), ("With sm12x_gemm, vLLM", found.ours)):
         if failure := _failure(run):
@@ -100,6 +113,7 @@ def _notes(found: Comparison, engine: Engine | None) -> Iterator[str]:
         )
     if found.times_layers:
         yield "A layer's time is the GPU's alone, without the head, sampling or any exchange between ranks."
+    yield from _outside_the_layers(found)
     for name, each in found.agreement.items():
         yield (
             f"In {name}, the log-probabilities of {each.tokens} tokens differ by {each.mean:.4f} on average, and by "

@@ -98,21 +98,34 @@ class Workloads:
             else:
                 raise DoesNotFitError(f"the cache holds only {len(made) - waiting} such requests")
 
-    def _decode_repeat(self, made: dict[str, int]) -> float:
-        if self.times_layers:
-            with self._gpu_steps() as steps:
-                for _ in range(TOKENS_A_REPEAT // 2):
-                    self._step(made)
-            return statistics.median(graphs or whole for whole, graphs in steps)
-        before, began = dict(made), time.perf_counter()
+    def _layer_us(self, made: dict[str, int]) -> tuple[float, float]:
+        """The median time of a layer on the GPU: in all, and in CUDA graphs."""
+        with self._gpu_steps() as steps:
+            for _ in range(TOKENS_A_REPEAT // 2):
+                self._step(made)
+        return statistics.median(whole for whole, _ in steps), statistics.median(graphs for _, graphs in steps)
+
+    def _decode_repeat(self, made: dict[str, int]) -> tuple[float, float]:
+        """Tokens a second, and microseconds a step."""
+        before, began, steps = dict(made), time.perf_counter(), 0
         while (tokens := sum(made.values()) - sum(before.values())) < TOKENS_A_REPEAT * len(made):
             self._step(made)
+            steps += 1
         seconds = time.perf_counter() - began
         if any(made[name] == before[name] for name in made):
             raise DoesNotFitError("the cache is full, so vLLM put a request aside")
-        return tokens / seconds
+        return tokens / seconds, 1e6 * seconds / steps
 
-    def _decode(self, case: str, batch: int) -> list[float]:
+    def _decode_timing(self, made: dict[str, int]) -> Timing:
+        if self.times_layers:
+            return Timing([graphs or whole for whole, graphs in map(self._layer_us, [made] * (1 + REPEATS))][1:])
+        speeds, steps = zip(*[self._decode_repeat(made) for _ in range(1 + REPEATS)][1:], strict=True)
+        # The first rank of a pipeline has only some of the layers.
+        is_whole = self.engine.vllm_config.parallel_config.pipeline_parallel_size == 1
+        layers_us = self._layer_us(made)[1] * self.layers if is_whole else 0
+        return Timing(list(speeds), statistics.median(steps), layers_us or None)
+
+    def _decode(self, case: str, batch: int) -> Timing:
         """Only steps in which every request decodes are timed."""
         if batch > (most := self.engine.vllm_config.scheduler_config.max_num_seqs):
             raise DoesNotFitError(f"--max-num-seqs is {most}")
@@ -120,7 +133,7 @@ class Workloads:
         made = {self._add(prompt, max_tokens=self.length - len(prompt)): 0 for prompt in prompts}
         try:
             self._wait_for_all(made)
-            return [self._decode_repeat(made) for _ in range(1 + REPEATS)]
+            return self._decode_timing(made)
         finally:
             self.engine.abort_request(list(made))
 
@@ -128,7 +141,7 @@ class Workloads:
         """The first repeat is dropped, as kernels may be compiled in it."""
         if case == PREFILL:
             return Timing([*map(self._prefill, self._passages(case, self.prefill_tokens, 1 + REPEATS))][1:])
-        return Timing(self._decode(case, int(case.split()[1]))[1:])
+        return self._decode(case, int(case.split()[1]))
 
     def scores(self, continuation: Sequence[int] | None) -> Scores:
         """With no continuation, one is sampled, and has the log-probabilities of its decode steps."""

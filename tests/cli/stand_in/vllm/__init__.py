@@ -69,8 +69,9 @@ class LLMEngine:
         fields = json.loads(Path(args.model, "config.json").read_text())
         model = Record(architecture="TinyForCausalLM", quantization="fp8", hf_text_config=Record(**fields))
         vars(model).update(vars(args), get_vocab_size=lambda: 1000)
+        ranks = Record(world_size=1, pipeline_parallel_size=args.pipeline_parallel_size)
         self.vllm_config = Record(
-            model_config=model, scheduler_config=args, parallel_config=Record(world_size=1), speculative_config=None
+            model_config=model, scheduler_config=args, parallel_config=ranks, speculative_config=None
         )
         self.requests, self.steps = {}, []
 
@@ -99,7 +100,7 @@ class LLMEngine:
             raise RuntimeError("an illegal memory access")
         graph = settings["decode_us"] + settings["request_us"] * len(running) if running else 0
         whole = graph + settings["token_us"] * sum(len(self.requests[name].prompt) for name in new)
-        now += whole / 1e6
+        now += max(whole, settings.get("host_us", 0)) / 1e6
         self.steps.append((whole + 70 * bool(running), graph))
         for name in running + new:
             each = self.requests[name]
