@@ -104,7 +104,7 @@ class Listing:
 
     def zeros_read_too_soon(self):
         """ptxas forgets how slow a CS2R is once an instruction that may be skipped writes the same registers."""
-        for start in self.find("CS2R"):
+        for start in (at for at in self.find("CS2R") if "SRZ" in self.code[at].operands):  # the others read a clock
             (low,), cycles = self.code[start].registers()[0], self.code[start].stall
             for instruction in self.code[start + 1 : start + CS2R_CYCLES]:
                 writes, reads = (bool({low, low + 1} & each) for each in instruction.registers())

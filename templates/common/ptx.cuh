@@ -330,6 +330,17 @@ DEVICE void mbarrier_wait(Mbarrier* bar, u32 parity) {
                  "@!done bra retry;\n }" :: "r"(shared_address(bar)), "r"(parity) : "memory");
 }
 
+// The same for at most so many cycles. It returns whether the phase has ended.
+DEVICE bool mbarrier_wait_for(Mbarrier* bar, u32 parity, u32 cycles) {
+    u32 has_ended;
+    asm volatile("{\n .reg .pred done, again;\n .reg .u32 began, now;\n mov.u32 began, %%clock;\n"
+                 "retry: mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;\n"
+                 "mov.u32 now, %%clock;\n sub.u32 now, now, began;\n setp.lt.and.u32 again, now, %3, !done;\n"
+                 "@again bra retry;\n selp.u32 %0, 1, 0, done;\n }"
+                 : "=r"(has_ended) : "r"(shared_address(bar)), "r"(parity), "r"(cycles) : "memory");
+    return has_ended;
+}
+
 // Orders this thread's ordinary shared-memory accesses with TMA's.
 DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 

@@ -10,6 +10,7 @@ struct Params {
     Weight weight;
     Results results;
     Cuts cuts;
+    Ahead ahead;
     int jobs;
     bool read_once;  // no other block reads the same weights
 };
@@ -29,6 +30,11 @@ DEVICE Job find_job(const Params& p, u32 index, u32) {
     const u32 splits = cuts.splits, own = part % splits;
     const int first = own * K_STAGES / splits, end = (own + 1) * K_STAGES / splits;
     return {cuts.tile(cuts.whole_tiles + part / splits), first, end, part};
+}
+
+DEVICE bool guess_job(const Params& p, Job& job) {
+    job = find_job(p, blockIdx.x, p.jobs);
+    return true;
 }
 
 DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,

@@ -7,6 +7,9 @@ static_assert(!SCALES_SUMS || 4 * RUN_K <= SCALE_DEPTH, "the plan's run_k disagr
 // Four bits are widened sooner in another order, to which the tokens must then be brought. That pays if they are few.
 constexpr bool STRIDED = {{ plan.strided }};
 
+// Each half of a tile has eight rows. Where the plan leaves out the last, its values are zeros.
+constexpr int HALVES = {{ plan.halves }};
+
 // A lane's run of one row, as it is stored.
 struct Run {
     Words<RUN_WORDS> values;
@@ -15,14 +18,14 @@ struct Run {
 };
 
 // Elements 8 piece to 8 piece + 7 of the runs of a tile's two rows.
-template <bool QUICK> DEVICE void widen_piece(u32 (&pairs)[2][4], const Run (&rows)[2], int piece) {
+template <bool QUICK> DEVICE void widen_piece(u32 (&pairs)[2][4], const Run (&rows)[2], int tile, int piece) {
     const int shift = 8 * piece / SCALE_DEPTH * 8;
     const PairFactors<QUICK> factors({rows[0].scale >> shift, rows[0].zero}, {rows[1].scale >> shift, rows[1].zero});
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
         Format::widen_eight<STRIDED>(pairs[half], rows[half].values.w + piece * BITS / 4);
 #pragma unroll
-        for (int i = 0; i < 4; ++i) pairs[half][i] = factors.apply(pairs[half][i], half);
+        for (int i = 0; i < 4; ++i) pairs[half][i] = 2 * tile + half < HALVES ? factors.apply(pairs[half][i], half) : 0;
     }
 }
 
@@ -42,7 +45,7 @@ DEVICE void multiply_run(float (&sums)[ROOM][TILES][4], const Run (&runs)[TILES]
         u32 pairs[AT_ONCE][TILES][2][4];
 #pragma unroll
         for (int at = 0; at < AT_ONCE * TILES; ++at)
-            widen_piece<QUICK>(pairs[at / TILES][at % TILES], runs[at % TILES], first + at / TILES);
+            widen_piece<QUICK>(pairs[at / TILES][at % TILES], runs[at % TILES], at % TILES, first + at / TILES);
 #pragma unroll
         for (int j = 0; j < COUNT; ++j) {
             if (SCALES_SUMS && j % 4 == 3) keep_order();  // ptxas would otherwise load so far ahead that it spills

@@ -4,6 +4,9 @@
 constexpr int STAGE_K = {{ plan.stage_k }}, K_STAGES = ceil_div(K, STAGE_K);
 constexpr int PRODUCER_THREADS = {{ plan.producer_threads }};
 
+// The most stages that a block asks L2 for before it may begin, and the cycles from one to the next.
+struct Ahead { int stages, cycles; };
+
 // ROWS rows of a stage, as boxes that TMA swizzles, each at most 128 bytes wide.
 template <int ROWS, int VALUE_BITS> struct Boxes {
     static constexpr int ROW_BYTES = STAGE_K * VALUE_BITS / 8, WIDTH = clamp(ROW_BYTES, 32, 128);

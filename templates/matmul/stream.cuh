@@ -35,6 +35,7 @@ struct Trip {
 #pragma unroll
             for (int row = 0; row < 2 * TILES; ++row) {
                 Run& run = runs[r][row / 2][row % 2] = {};
+                if (row >= HALVES) continue;
                 const auto* from = reinterpret_cast<const Words<RUN_WORDS>*>(rows[row].values + byte_of(first));
                 if (is_real(first, r)) run.values = load_once(from + 4 * r);
                 // Dense scales, and those of a whole trip of swizzled ones, lie at constant offsets from one address.

@@ -2,8 +2,10 @@
 // A consumer has rows of its own and all the tile's tokens, so a weight is widened once.
 //
 // The including file has chosen the tokens and the results, and gives:
-//   Params                     with the tensor maps `first_half` and `second_half`, `weight`, `tokens` and `results`
+//   Params                     with the tensor maps `first_half` and `second_half`, `weight`, `tokens`, `results`
+//                              and `ahead`
 //   count_jobs(), find_job()   which tell the work. A Job has a `tile`, and the stages `first` to `end` of its K
+//   guess_job()                which tells the block's likely first job without reading memory, if it can
 //   write_job()                which takes a warp's sums
 /*% include "matmul/scale_loader.cuh" %*/
 
@@ -14,6 +16,7 @@ struct Shared {
     WeightBoxes weights[STAGES];
     StageScales scales[STAGES];
     RingBarriers<STAGES> barriers;
+    Mbarrier may_begin;  // the kernel before this one has ended
     // The memory in which results change hands lies behind this.
 };
 constexpr int EXCHANGE_BYTES = {{ plan.exchange_bytes }};
@@ -70,19 +73,22 @@ template <bool LOOKS_AHEAD, class Visit> DEVICE void for_each_job(const Params& 
     }
 }
 
-DEVICE void load_weights(const Params& p, WeightBoxes& to, Mbarrier* full, const Tile& tile, int stage) {
-    // Where rows start inside a line of memory, the next stage needs the rest of that line.
-    const bool read_once = p.read_once && ROW_BYTES % 128 == 0;
+// Calls visit(map, byte, place) for each of a stage's boxes, which starts at that byte of its rows.
+template <class Visit> DEVICE void for_each_box(const Params& p, int stage, Visit visit) {
 #pragma unroll
     for (int box = 0; box < WeightBoxes::COUNT; ++box) {
         const int byte = stage * WeightBoxes::ROW_BYTES + box * WeightBoxes::WIDTH;
-        const auto load_half = [&](const TensorMap& map, int row) {
-            u8* place = to.bytes + box * WeightBoxes::BOX_BYTES + row * WeightBoxes::WIDTH;
-            tma_load(place, &map, full, byte, tile.column, tile.batch.expert, read_once);
-        };
-        load_half(p.first_half, 0);
-        if constexpr (GATED) load_half(p.second_half, HALF);
+        visit(p.first_half, byte, box * WeightBoxes::BOX_BYTES);
+        if constexpr (GATED) visit(p.second_half, byte, box * WeightBoxes::BOX_BYTES + HALF * WeightBoxes::WIDTH);
     }
+}
+
+DEVICE void load_weights(const Params& p, WeightBoxes& to, Mbarrier* full, const Tile& tile, int stage) {
+    // Where rows start inside a line of memory, the next stage needs the rest of that line.
+    const bool read_once = p.read_once && ROW_BYTES % 128 == 0;
+    for_each_box(p, stage, [&](const TensorMap& map, int byte, int place) {
+        tma_load(to.bytes + place, &map, full, byte, tile.column, tile.batch.expert, read_once);
+    });
 }
 
 // Rows that end halfway through 16 bytes are beyond TMA, so all producers copy them in pieces of 8.
@@ -96,6 +102,25 @@ DEVICE void copy_ragged_weights(const Weight& weight, WeightBoxes& to, const Til
         const u8* from = weight.row_values(tile.batch.expert, weight_row(tile.column, row));
         cp_async<8>(to.bytes + WeightBoxes::place(row, own % WIDTH, own - own % WIDTH),
                     from + (byte < ROW_BYTES ? byte : 0), byte < ROW_BYTES);
+    }
+}
+
+// Memory would idle during the small kernels before this one. So one warp asks L2 for the first stages meanwhile. It
+// keeps to memory's pace, since requests that are still queued when the wait ends would delay the loads.
+DEVICE void prefetch_while_waiting(const Params& p, Shared& shared, const Job& job) {
+#pragma unroll 1
+    for (int stage = job.first; stage < min(job.end, job.first + p.ahead.stages); ++stage) {
+        if (!RAGGED && elect())
+            for_each_box(p, stage, [&](const TensorMap& map, int byte, int) {
+                tma_prefetch(&map, byte, job.tile.column, job.tile.batch.expert);
+            });
+#pragma unroll 1
+        for (int entry = lane(); HAS_SCALES && entry < ENTRIES; entry += 32) {
+            const int expert = job.tile.batch.expert, row = weight_row(job.tile.column, entry * SCALE_SPAN);
+            prefetch_line(p.weight.row_scales(expert, row) + p.weight.scale_offset(stage * STAGE_K));
+            if (HAS_ZEROS) prefetch_line(p.weight.row_zeros(expert, row) + p.weight.zero_offset(stage * STAGE_K));
+        }
+        if (ballot(mbarrier_wait_for(&shared.may_begin, 0, p.ahead.cycles))) return;
     }
 }
 
@@ -189,10 +214,13 @@ DEVICE void run_tiles(const Params& p) {
         if (!RAGGED) prefetch_tensor_map(&p.first_half);
         p.tokens.prefetch_map();
         if (GATED && !RAGGED) prefetch_tensor_map(&p.second_half);
+        mbarrier_init(&shared.may_begin, 1);
         shared.barriers.init(PRODUCER_THREADS / 32, WARPS);
     }
     sync_block();
+    if (Job job; warp == 0 && guess_job(p, job)) prefetch_while_waiting(p, shared, job);
     griddep_wait();
+    if (threadIdx.x == 32 * WARPS - 1) mbarrier_arrive(&shared.may_begin);
     if (warp >= WARPS) {
 /*% if plan.registers %*/
         setmaxnreg_dec<{{ plan.registers[0] }}>();

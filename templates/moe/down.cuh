@@ -4,7 +4,7 @@
 
 constexpr Float OUT = Float::{{ plan.out_type }};
 constexpr int ROUTED_WARPS = {{ plan.routed_warps }};  // the others work on the shared expert
-static_assert(TOKEN_TILES == 1 && N % (16 * TILES) == 0);
+static_assert(TOKEN_TILES == 1 && N % (8 * HALVES) == 0);
 
 /*% if plan.shared %*/
 struct SharedHalf {

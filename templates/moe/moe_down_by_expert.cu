@@ -2,7 +2,7 @@
 // tokens. Its warps take the experts in turn, so each is read once, and then each token's slots are added in order.
 /*% include "moe/down.cuh" %*/
 
-constexpr int MAX_SLOTS = {{ plan.max_slots }}, COLUMNS = 16 * TILES;
+constexpr int MAX_SLOTS = {{ plan.max_slots }}, COLUMNS = 8 * HALVES;
 // The shared expert has further slots: PARTS for each token, which share its K.
 constexpr int PARTS = {{ plan.shared.warps_k if plan.shared else 0 }}, ALL_SLOTS = {{ plan.all_slots }};
 static_assert(WARPS_K == 1);
@@ -65,7 +65,7 @@ DEVICE void multiply_batch(Shared& shared, const AnyWeight& weight, int expert, 
     const auto row_of = [&](int tile, int half) { return int(blockIdx.x) * COLUMNS + 16 * tile + 8 * half + quad(); };
     decltype(weight.load_factors(0, 0)) factors[TILES][2];
 #pragma unroll
-    for (int at = 0; at < 2 * TILES; ++at)
+    for (int at = 0; at < HALVES; ++at)
         factors[at / 2][at % 2] = weight.load_factors(expert, row_of(at / 2, at % 2));
 
     const u8* const hidden[1] = {hidden_at(min(quad(), count - 1))};
@@ -76,7 +76,7 @@ DEVICE void multiply_batch(Shared& shared, const AnyWeight& weight, int expert, 
         if (2 * in_quad() + parity >= count) break;
         const int slot = slot_at(2 * in_quad() + parity);
 #pragma unroll
-        for (int at = 0; at < 2 * TILES; ++at) {
+        for (int at = 0; at < HALVES; ++at) {
             const float product = weight.finish(sums[0][at / 2][at % 2 * 2 + parity], factors[at / 2][at % 2]);
             shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
         }

@@ -17,6 +17,8 @@ struct Params {
     Results results;
     const Batch* batches;
     const int* batch_count;
+    Ahead ahead;
+    int experts;
     bool read_once;  // few experts have a second batch
 };
 
@@ -29,6 +31,13 @@ DEVICE u32 count_jobs(const Params& p) { return load(p.batch_count) * ACROSS; }
 
 DEVICE Job find_job(const Params& p, u32 index, u32 count) {
     return {find_tile(index, count / ACROSS, [&](int at) { return load(p.batches + at); })};
+}
+
+// Most experts have one batch. Where some have none, the first experts' weights still serve the first jobs.
+DEVICE bool guess_job(const Params& p, Job& job) {
+    if (blockIdx.x >= p.experts * ACROSS) return false;
+    job = {find_tile(blockIdx.x, p.experts, [](int at) { return Batch{at}; })};
+    return true;
 }
 
 DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,

@@ -137,6 +137,7 @@ DEVICE void prefetch_line(const void*) {}  // it cannot fault
 DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y, int z, bool) {
     tma_load(to, map, bar, x, y, z);
 }
+DEVICE bool mbarrier_wait_for(Mbarrier*, u32, u32) { return false; }  // the time always runs out
 DEVICE void keep_order() {}
 DEVICE void sync_cluster_relaxed() { sync_cluster(); }
 DEVICE void griddep_launch_dependents() {}

@@ -118,7 +118,8 @@ def _for_block(plan: ExpertStreamPlan, shape: BlockHalfProblem, gpu: Gpu) -> Exp
 @lru_cache(maxsize=256)
 def _half_plans(shape: BlockHalfProblem, max_tokens: int, gpu: Gpu) -> tuple[Plan, ...]:
     plain = (plan for plan in stream_plans(shape, max_tokens, gpu) if not (_has_short_rows(plan) and plan.trips > 1))
-    every = (_for_block(plan, shape, gpu) for plan in plain)
+    # The shared expert has whole tiles.
+    every = (_for_block(plan, shape, gpu) for plan in plain if plan.halves % 2 == 0 or not shape.shared)
     return tuple(plan for plan in every if plan.fits and plan.smem_bytes <= gpu.smem_bytes)
 
 

@@ -12,7 +12,7 @@ from ..matmul.activation import Activation
 from ..matmul.matrix import Matrix
 from ..matmul.operand import WEIGHT_FIELDS
 from ..matmul.stream import MatmulStreamPlan
-from ..matmul.tile import STORED_FIELDS, MatmulTilePlan
+from ..matmul.tile import AHEAD_FIELDS, STORED_FIELDS, MatmulTilePlan
 from ..matmul.tokens import PLAIN_FIELDS
 from .problem import LinearProblem
 
@@ -75,6 +75,7 @@ class LinearTilePlan(MatmulTilePlan):
         weight=WEIGHT_FIELDS,
         results=STORED_FIELDS,
         cuts=CUT_FIELDS,
+        ahead=AHEAD_FIELDS,
         jobs=I32,
         read_once=BOOL,
     )

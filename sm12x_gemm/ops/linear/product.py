@@ -146,6 +146,7 @@ class Product:
         jobs = cut.whole_tiles + cut.parts
         grid = jobs if plan.warps_k > 1 else min(jobs, arguments.sms * plan.blocks_per_sm)
         fields = {"tokens": plain_tokens(plan, x, min(batch_rows, len(out))), "jobs": jobs, "read_once": batches == 1}
+        fields["ahead"] = plan.ahead_fields(min(grid, arguments.sms * plan.resident(arguments.gpu)), arguments.gpu)
         finish = [Launch(plan.finish, cut.cut_tiles * batch_rows // 8, shared)] if cut.parts else []
         return [Launch(plan, grid, shared | self.weight.tensor_maps(plan) | fields), *finish]
 

@@ -63,7 +63,7 @@ def stream_us(
     costs, matrix = MatmulCosts.of(gpu), plan.matrix
     in_sm, turns = ceil(blocks / gpu.sms), experts or 1
     strips = plan.trip_bytes / (16 * matrix.bits)  # of each tile, in a trip
-    issue = plan.tiles * strips * _strip_us(plan, plan.token_tiles, costs)
+    issue = plan.halves / 2 * strips * _strip_us(plan, plan.token_tiles, costs)
     l1 = strips * rows * costs.direct_line_us
     trips = plan.warps / plan.warps_k * ceil(matrix.row_bytes / plan.trip_bytes) * turns
     tensor = plan.tiles * strips * _tensor_us(plan, 8 * plan.token_tiles, gpu) * costs.ring_mma_share

@@ -28,6 +28,11 @@ class MatmulStreamPlan(Plan):
     spare_registers: int = 0
 
     @property
+    def halves(self) -> int:
+        """Those of a warp's tiles that have rows, eight each."""
+        return 2 * self.tiles
+
+    @property
     def threads(self) -> int:
         return 32 * self.warps
 

@@ -9,14 +9,18 @@ from typing import ClassVar, TypeVar
 
 from ...base.gpus import Gpu
 from ...base.integers import align, ceil_div
-from ...core.parameters import F32, I64, POINTER, Struct
+from ...core.parameters import F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ..quantise.rows import TokenForm
 from .activation import Activation, rows_of_a_column
 from .matrix import WIDE_BYTES, Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
+AHEAD_FIELDS = Struct(stages=I32, cycles=I32)  # Ahead in stage.cuh
 MAX_STAGES = 8
+WAITING_BYTES = 16  # of shared memory, for the barrier that ends a block's prefetching
+# While a block waits for the kernel before it, it prefetches at this share of memory's rate, up to this share of L2.
+AHEAD_RATE_SHARE, AHEAD_L2_SHARE, CYCLES_IN_US = 0.8, 0.3, 2000
 # The next kernel may start beside a brief one, which therefore takes at most half of Hopper's shared memory.
 BRIEF_WEIGHT_BYTES, BRIEF_SMEM_BYTES = 20_000_000, 113 << 10
 
@@ -70,6 +74,10 @@ class MatmulTilePlan(Plan):
     @property
     def most_in_sm(self) -> int | None:
         return None if self.is_brief else self.blocks_per_sm
+
+    @property
+    def halves(self) -> int:
+        return 2 * self.tiles
 
     @property
     def block_n(self) -> int:
@@ -219,7 +227,12 @@ class MatmulTilePlan(Plan):
 
     @property
     def smem_bytes(self) -> int:
-        return self.stages * self.stage_bytes + self.exchange_bytes
+        return self.stages * self.stage_bytes + WAITING_BYTES + self.exchange_bytes
+
+    def ahead_fields(self, blocks: int, gpu: Gpu) -> dict[str, int]:
+        each = blocks * self.block_n * self.stage_k * self.matrix.bits / 8
+        stage_us = each / (AHEAD_RATE_SHARE * gpu.read_gb_s * 1e3)
+        return {"stages": int(AHEAD_L2_SHARE * gpu.l2_mb * 1e6 / each), "cycles": round(stage_us * CYCLES_IN_US)}
 
 
 def _stage_depths(plan: MatmulTilePlan) -> tuple[int, ...]:
@@ -251,7 +264,7 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     """The plan with each depth of a stage that suits it, and as many stages as fit the card."""
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
-    room = gpu.block_smem_bytes(plan.blocks_per_sm) - plan.exchange_bytes
+    room = gpu.block_smem_bytes(plan.blocks_per_sm) - WAITING_BYTES - plan.exchange_bytes
     for stage_k in _stage_depths(plan):
         deep = replace(plan, stage_k=stage_k)
         deep = replace(deep, stages=min(MAX_STAGES, _most_stages(deep), room // deep.stage_bytes))

@@ -47,14 +47,15 @@ def _down_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> Iterator[Expert
         alike |= {"tiles": tiles, "trip_bytes": trip_bytes}
         for each, warps_k in product(slot_warps, (1, 2)) if tiles < 3 else ():
             yield DownPlan(warps=each * warps_k, warps_k=warps_k, **alike)
-        for warps in (4, 8, 10, 12, 16) if max_tokens > 2 else ():
-            yield DownByExpertPlan(warps=warps, warps_k=1, max_tokens=max_tokens, **alike)
+        for warps, half_tile in product((4, 8, 10, 12, 16), (False, True)) if max_tokens > 2 else ():
+            if tiles == 2 or not half_tile:
+                yield DownByExpertPlan(warps=warps, warps_k=1, max_tokens=max_tokens, half_tile=half_tile, **alike)
 
 
 @lru_cache(maxsize=256)
 def stream_plans(shape: MoeProblem, max_tokens: int, gpu: Gpu) -> tuple[ExpertStreamPlan, ...]:
     every = _gate_up_plans(shape, max_tokens) if shape.activation else _down_plans(shape, max_tokens, gpu)
-    able = [plan for plan in every if plan.is_sound and shape.matrix.n % (16 * plan.tiles) == 0]
+    able = [plan for plan in every if plan.is_sound and shape.matrix.n % (8 * plan.halves) == 0]
     # A first half whose blocks have a single warp took up to 12% longer on an H100, whatever its estimate.
     return tuple([plan for plan in able if plan.warps > 1 or not shape.activation] or able)
 

@@ -10,7 +10,7 @@ from ...core.plan import Plan
 from ..matmul.activation import Activation, rows_of_a_column
 from ..matmul.operand import WEIGHT_FIELDS
 from ..matmul.stream import MatmulStreamPlan
-from ..matmul.tile import STORED_FIELDS, MatmulTilePlan
+from ..matmul.tile import AHEAD_FIELDS, STORED_FIELDS, MatmulTilePlan
 from ..matmul.tokens import GATHERED_FIELDS, PLAIN_FIELDS
 from ..quantise.rows import QUANTISER_FIELDS, ROWS_FIELDS, TokenForm
 from .problem import MAX_EXPERTS, MoeProblem
@@ -89,12 +89,18 @@ class DownPlan(ExpertStreamPlan):
         return self.warps - self.shared_warps
 
     def blocks(self, tokens: int) -> int:
-        return tokens * self.matrix.n // (16 * self.tiles)
+        return tokens * self.matrix.n // (8 * self.halves)
 
 
 @dataclass(frozen=True, kw_only=True)
 class DownByExpertPlan(DownPlan):
     template: ClassVar[str] = "moe/moe_down_by_expert.cu"
+
+    half_tile: bool = False  # the last tile has only eight rows, which may spread the blocks more evenly
+
+    @property
+    def halves(self) -> int:
+        return super().halves - self.half_tile
 
     @property
     def max_slots(self) -> int:
@@ -107,7 +113,7 @@ class DownByExpertPlan(DownPlan):
 
     @property
     def smem_bytes(self) -> int:
-        return self.all_slots * (64 * self.tiles + 4) + self.max_slots * 24 + 16
+        return self.all_slots * (32 * self.halves + 4) + self.max_slots * 24 + 16
 
     @property
     def registers(self) -> int:
@@ -132,6 +138,8 @@ class ExpertTilePlan(MatmulTilePlan):
             results=Struct(rows=ROWS_FIELDS, limit=F32) if self.exchange_bytes else STORED_FIELDS,
             batches=POINTER,
             batch_count=POINTER,
+            ahead=AHEAD_FIELDS,
+            experts=I32,
             read_once=BOOL,
         )
 

@@ -84,8 +84,8 @@ def _half(
         fields["results"] = {"rows": target.fields, "limit": layer.limit}
     else:
         fields["results"] = {"out": target[0], "stride": byte_strides(target[1])[0], "limit": layer.limit}
-    jobs = _most_batches(layer, plan) * ceil_div(plan.matrix.n, plan.block_n)
-    return Launch(plan, min(jobs, arguments.sms * plan.blocks_per_sm), fields)
+    grid = min(_most_batches(layer, plan) * ceil_div(plan.matrix.n, plan.block_n), arguments.sms * plan.blocks_per_sm)
+    return Launch(plan, grid, fields | {"ahead": plan.ahead_fields(grid, arguments.gpu), "experts": layer.experts})
 
 
 def _combine(layer: Layer) -> Launch:

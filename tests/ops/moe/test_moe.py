@@ -9,6 +9,7 @@ from layer_calls import EXPERT_FORMS, FEW, MANY, both_paths, checked, every_form
 
 import sm12x_gemm
 from sm12x_gemm import testing
+from sm12x_gemm.core import planner, runtime, survey
 from sm12x_gemm.testing import Random, same_bits
 from sm12x_gemm.testing.inputs import poison
 
@@ -85,6 +86,16 @@ def test_top_32_of_1024_experts(device, tokens):
 def test_a_models_layer_at_many_sizes(device, name, crowded):
     for tokens in (1, 2, 5, 16, 17, 64, 1000):
         checked(testing.moe(tokens, 64, 8, 2048, 512, device, EXPERT_FORMS[name], crowded=crowded))
+
+
+@pytest.mark.parametrize("name", ["fp8", "mxfp4"])
+def test_a_second_half_in_blocks_of_24_columns(device, launches, name):
+    case, gpu = testing.moe(11, 4, 2, 192, 160, device, EXPERT_FORMS[name]), runtime.runtime_for(device).gpu
+    down = next(each for each in survey.problems_of(case.bound(sm12x_gemm), gpu) if not each.activation)
+    plan = next(each for each in planner.possible(replace(down, m=11), gpu) if each.halves == 3)
+    with planner.forced(plan):
+        checked(case)
+    assert launches[-1] == plan
 
 
 @pytest.mark.parametrize(("tokens", "most"), [(0, 0), (1, 2), (16, 2), (17, 4), (150, 4)])
