@@ -74,8 +74,8 @@ class AttentionPlan(Plan):
 
     @property
     def most_in_sm(self) -> int | None:
-        """With logical indices no launch of an engine's lies before this one, so it overlaps its predecessor."""
-        return self.blocks_per_sm if self.logical else None
+        """Overlapping its predecessor, as it does in an engine with logical indices, a launch would spread unevenly."""
+        return self.blocks_per_sm if self.logical or self.blocks_per_sm == 1 else None
 
     @property
     def smem_bytes(self) -> int:
@@ -154,10 +154,8 @@ def _plans_by_size(problem: AttentionProblem, gpu: Gpu) -> tuple[AttentionPlan, 
     small, deep, shallow = _fitted(problem, gpu, 8, 4), _fitted(problem, gpu, heads, 4), _fitted(problem, gpu, heads, 2)
     # Small blocks work while their neighbours wait. One that has an SM to itself needs more stages instead.
     large = shallow if shallow.blocks_per_sm > 1 else deep
-    if heads < 32 and problem.logical:
-        return replace(small, blocks_per_sm=1), replace(deep, blocks_per_sm=1), large  # as splits_for expects
-    if heads < 32:
-        return small, deep, large
+    if heads < 32:  # splits_for expects one block in an SM
+        return replace(small, blocks_per_sm=1) if problem.logical else small, replace(deep, blocks_per_sm=1), large
     # Two blocks of 16 heads start sooner than one of 32, where both fit an SM.
     halved = _fitted(problem, gpu, 16, 4)
     return small, halved if problem.heads <= 32 and halved.blocks_per_sm > 1 else large, large
