@@ -37,8 +37,8 @@ constexpr int STRETCH = STAGE_K / SCALE_DEPTH;
 constexpr int COPIES = {{ plan.scale_copies }}, COPY_BYTES = {{ plan.scale_copy_bytes }};
 constexpr bool IS_SKEWED = !WHOLE && UNIT_BYTES < 4;
 // Zero points come in WIDE copies too, or else those of each copy of scales with the word around them.
-constexpr int ZERO_COPIES = {{ plan.zero_copies }}, ZERO_COPY_BYTES = WIDE ? 16 : 4;
-constexpr int ZERO_COPY_K = WIDE ? 16 * SCALE_DEPTH : COPY_K;
+constexpr int ZERO_COPIES = {{ plan.zero_copies }}, ZERO_COPY_BYTES = {{ plan.zero_copy_bytes }};
+constexpr int ZERO_COPY_K = {{ plan.zero_copy_k }};
 constexpr int ZEROS_AT = ceil_div(COPIES * ENTRIES * COPY_BYTES, 16) * 16;
 
 // Quantised tokens have a float32 scale for each stage, and NVFP4 ones their fine scales as well.

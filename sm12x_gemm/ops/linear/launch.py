@@ -36,6 +36,7 @@ LISTED = (
 )
 OUTS = "out", *(f"out[{at}]" for at in range(1, MAX_WEIGHTS))
 NORM_LAUNCH_US = 0.8  # what a norm takes more in a launch of its own than in each block of the product
+ESTIMATE_SLACK = 1.01  # where the estimates differ by less, fewer launches win
 NORM_PREFETCH_SHARE = 2  # of the usual prefetch, since memory would idle during a block's norm too
 
 
@@ -85,7 +86,7 @@ def _is_worthwhile(arguments: Arguments, problem: JoinedProblem, products: Seque
     gpu, (first, *others) = arguments.gpu, products
     if others:
         return True
-    alone = estimate(planner.plan(first.problem, gpu), first.problem, gpu)
+    alone = ESTIMATE_SLACK * estimate(planner.plan(first.problem, gpu), first.problem, gpu)
     return joined_us(planner.plan(problem, gpu), problem, gpu) <= alone + NORM_LAUNCH_US  # type: ignore[arg-type]
 
 

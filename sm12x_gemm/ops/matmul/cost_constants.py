@@ -43,6 +43,7 @@ class MatmulCosts(Costs):
     direct_long_trip_share: float = 0.00515  # of the memory time, added for trips of over 128 bytes
     direct_repeat_share: float = 0.233  # of the memory time, to read an expert again
     direct_tail_us: float = 0.15  # for each trip of a first half's last blocks, which leave other SMs idle
+    direct_skew_share: float = 0.025  # of a first half's time for each trip, where rows start inside lines of memory
     direct_head_start_share: float = 0.12  # of a second half's first trip, which passes while the first half runs
     direct_batches_us: float = 0.0368  # to list the experts' slots
 
@@ -69,6 +70,9 @@ class MatmulCosts(Costs):
     ring_half_line_share: float = 0.1  # of the memory time, added where a stage has less than a line of each row
     ring_one_stage_share: float = 0.08  # of the memory time, added where a job has a single stage
     ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
+    ring_first_wide_share: float = 0.05  # of a first half's time on few rows, added where an SM has 256 weight rows
+    ring_first_tiles_share: float = 0.15  # more on Hopper, where a warp has two tiles
+    ring_fp8_tile_share: float = 0.12  # of the time with wgmma and quantised tokens, added where a warp has one tile
     ring_job_us: float = 0.309  # to start and end a tile
     ring_output_us: float = 9.3e-05  # more for each of its results
     ring_sum_us: float = 7.6e-05  # for each result of each warp, where warps share K

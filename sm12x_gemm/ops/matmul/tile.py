@@ -1,11 +1,9 @@
 """Plans of the kernels made of tile.cuh, which multiply from a ring in shared memory."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
-from itertools import product
 from math import gcd
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from ...base.gpus import Gpu
 from ...base.integers import align, ceil_div
@@ -17,7 +15,7 @@ from .matrix import WIDE_BYTES, Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
 AHEAD_FIELDS = Struct(stages=I32, cycles=I32)  # Ahead in stage.cuh
-MAX_STAGES = 8
+HEIGHTS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256)
 WAITING_BYTES = 16  # of shared memory, for the barrier that ends a block's prefetching
 # While a block waits for the kernel before it, it prefetches at this share of memory's rate, up to this share of L2.
 AHEAD_RATE_SHARE, AHEAD_L2_SHARE, CYCLES_IN_US = 0.8, 0.3, 2000
@@ -202,10 +200,17 @@ class MatmulTilePlan(Plan):
         return 1 << max(1, most).bit_length() - 1
 
     @property
+    def zero_copy_bytes(self) -> int:
+        return WIDE_BYTES if self.wide_scales else 4
+
+    @property
+    def zero_copy_k(self) -> int:
+        return WIDE_BYTES * self.matrix.scale_depth if self.wide_scales else self.scale_copy_k
+
+    @property
     def zero_copies(self) -> int:
         """Those of a row's zero points in a stage."""
-        each = WIDE_BYTES * self.matrix.scale_depth if self.wide_scales else self.scale_copy_k
-        return self.matrix.zeros * ceil_div(self.stage_k, each)
+        return self.matrix.zeros * ceil_div(self.stage_k, self.zero_copy_k)
 
     @property
     def suits_producers(self) -> bool:
@@ -220,7 +225,7 @@ class MatmulTilePlan(Plan):
     @cached_property
     def stage_bytes(self) -> int:
         scales = align(self.scale_copies * self.block_n // self.scale_span * self.scale_copy_bytes, 16)
-        scales += self.zero_copies * self.block_n * (WIDE_BYTES if self.wide_scales else 4)
+        scales += self.zero_copies * self.block_n * self.zero_copy_bytes
         scales += self.block_m * {16: 0, 8: 4, 4: 12}[self.token_bits]
         operands = self.stage_k * (self.block_n * self.matrix.bits + self.block_m * self.token_bits) // 8
         return operands + max(16, scales) + 16
@@ -233,65 +238,3 @@ class MatmulTilePlan(Plan):
         each = blocks * self.block_n * self.stage_k * self.matrix.bits / 8
         stage_us = each / (AHEAD_RATE_SHARE * gpu.read_gb_s * 1e3)
         return {"stages": int(AHEAD_L2_SHARE * gpu.l2_mb * 1e6 / each), "cycles": round(stage_us * CYCLES_IN_US)}
-
-
-def _stage_depths(plan: MatmulTilePlan) -> tuple[int, ...]:
-    if plan.core in ("scaling_wgmma", "block_scaled_mma"):
-        return (128,)
-    if plan.warps_k > 1:
-        return 64 * plan.warps_k, 128 * plan.warps_k
-    return (128, 256) if plan.wgmma and plan.block_m > 32 else (64, 128, 256) if plan.block_m > 32 else (128, 256, 512)
-
-
-_Plan = TypeVar("_Plan", bound=MatmulTilePlan)
-
-
-def _most_stages(plan: MatmulTilePlan) -> int:
-    """Beside few tokens, a ring that fills shared memory took up to 15% longer on an H200 than a shallow one."""
-    shallow = BRIEF_SMEM_BYTES // plan.blocks_per_sm // plan.stage_bytes
-    if plan.block_m > 16:
-        return MAX_STAGES
-    if plan.is_brief:
-        return shallow
-    if plan.wide_scales:
-        return max(shallow, 3 if plan.warps_k > 1 else 2)
-    # Other scales of single rows come through L1, of which a deep ring leaves little.
-    needs_l1 = plan.scale_span == 1 and (plan.warps_k > 1 or plan.matrix.format.name == "mxfp4")
-    return shallow if needs_l1 else MAX_STAGES
-
-
-def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
-    """The plan with each depth of a stage that suits it, and as many stages as fit the card."""
-    if plan.spare_registers < 0 or not plan.suits_producers:
-        return
-    room = gpu.block_smem_bytes(plan.blocks_per_sm) - WAITING_BYTES - plan.exchange_bytes
-    for stage_k in _stage_depths(plan):
-        deep = replace(plan, stage_k=stage_k)
-        deep = replace(deep, stages=min(MAX_STAGES, _most_stages(deep), room // deep.stage_bytes))
-        sums_fit = deep.warps_k == 1 or deep.warps * deep.tiles * min(32, deep.block_m) * 64 <= deep.smem_bytes * 3 // 4
-        if deep.stages >= (2 if stage_k < 1024 else 3) and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
-            yield deep
-
-
-# Tiles for each warp, consumer warps and blocks in an SM.
-WARP_SHAPES = ((1, 4, 1), (2, 4, 1), (1, 4, 2), (2, 4, 2), (1, 8, 1), (2, 8, 1), (1, 12, 1), (1, 16, 1))
-HEIGHTS = (8, 16, 32, 48, 64, 80, 96, 112, 128, 144, 160, 192, 256)
-
-
-def in_every_shape(plan: _Plan, gpu: Gpu, invariant: bool) -> Iterator[_Plan]:
-    """The plan in each shape whose warps have rows of their own. With `invariant`, all give a token the same bits."""
-    matrix = plan.matrix
-    scales_stages = matrix.type in ("e4m3", "int4", "int8") and matrix.scale_depth == 128
-    suits_wgmma = gpu.is_hopper and (scales_stages or not (plan.tokens or matrix.scales_sums))
-    # Hopper only emulates the FP8 mma.sync.
-    cores = (suits_wgmma,) if plan.tokens else (False, True) if suits_wgmma and not invariant else (False,)
-    for block_m, (tiles, warps_n, blocks_per_sm), wgmma in product(HEIGHTS, WARP_SHAPES, cores):
-        # With mma.sync, many tokens need warps that share a scheduler, and tiles that share each load of tokens.
-        takes_many = len(cores) == 1 and tiles > 1 and warps_n * blocks_per_sm > 4
-        most = 256 if wgmma else 128 if takes_many else 32
-        if block_m > most or (plan.tokens and block_m not in range(16, 129, 16)):
-            continue
-        strided = not (wgmma or invariant or plan.tokens) and matrix.gains_by_strided_pairs(tiles, block_m // 8)
-        shaped = replace(plan, block_m=block_m, tiles=tiles, warps_n=warps_n, blocks_per_sm=blocks_per_sm)
-        if not (shaped.exchange_bytes and (tiles, warps_n) != (2, 8)):
-            yield from with_each_ring(replace(shaped, wgmma=wgmma, strided=strided), gpu)

@@ -12,7 +12,7 @@ from ...core import planner
 from ...core.plan import Plan
 from ..matmul import choice
 from ..matmul.stream import TRIP_BYTES, WARPS_K
-from ..matmul.tile import in_every_shape
+from ..matmul.tile_shapes import in_every_shape
 from ..matmul.tokens import token_form
 from . import costs  # noqa: F401 (it registers the estimates)
 from .plan import CombinePlan, DownByExpertPlan, DownPlan, ExpertStreamPlan, ExpertTilePlan, GateUpPlan, SortPlan

@@ -13,6 +13,7 @@ from .plan import DownByExpertPlan, DownPlan, ExpertTilePlan, GateUpPlan
 from .problem import MoeProblem
 
 UNEVEN_SHARE = 0.15  # of the time, where an SM holds one block. It is fitted to an H100
+FEW_ROWS = 40  # for each expert. With more, a first half no longer waits for memory
 _QUANTILES = tuple(NormalDist().inv_cdf((at + 0.5) / 12) for at in range(12))
 
 
@@ -33,6 +34,17 @@ def _batches(mean_rows: float, heights: tuple[int, ...]) -> tuple[float, float]:
     return fmean(counts), sum(padded) / sum(counts)
 
 
+def _shape_factor(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
+    """What some shapes of a tile took more on an H100 than their instructions and bytes explain."""
+    costs = MatmulCosts.of(gpu)
+    if plan.tokens:
+        return 1 + costs.ring_fp8_tile_share * (plan.wgmma and plan.tiles == 1)
+    if not plan.activation or problem.rows > FEW_ROWS:
+        return 1
+    is_wide, has_two = plan.block_n * plan.blocks_per_sm >= 256, plan.tiles == 2 and gpu.is_hopper
+    return (1 + costs.ring_first_wide_share * is_wide) * (1 + costs.ring_first_tiles_share * has_two)
+
+
 @estimate.register
 def _tile_us(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
     used, places = _used(problem), gpu.sms * plan.blocks_per_sm
@@ -43,7 +55,7 @@ def _tile_us(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
     waves = max(1, jobs / places + 0.5)
     blocks = max(1, jobs / waves)
     job = plan.k_stages * ring.stage_us(blocks, batches) + ring.job_us
-    return ring.launch_us(blocks, batches) + waves * job
+    return ring.launch_us(blocks, batches) + waves * job * _shape_factor(plan, problem, gpu)
 
 
 @estimate.register
@@ -53,6 +65,7 @@ def _gate_up_us(plan: GateUpPlan, problem: MoeProblem, gpu: Gpu) -> float:
     costs, reads = MatmulCosts.of(gpu), used + plan.shared_reads
     blocks = reads * plan.matrix.n / (16 * plan.tiles)
     streaming_us = stream_us(plan, gpu, blocks, reads, slots / used, 1, searches * costs.direct_search_us)
+    streaming_us *= 1 + costs.direct_skew_share * plan.trips * (plan.matrix.row_bytes % 128 > 0)
     return streaming_us + (problem.m > 1) * plan.trips * costs.direct_tail_us
 
 
