@@ -263,6 +263,14 @@ DEVICE void sync_block() { __syncthreads(); }
 // ptxas moves no instruction across this. All that it does itself is to signal a profiler.
 DEVICE void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
 
+// The compiler must have a value in a register here. Short of registers, it would work it out again for each use.
+template <class Integer> DEVICE void settle(Integer& value) { asm volatile("" : "+r"(value)); }
+DEVICE void settle(float& value) { asm volatile("" : "+f"(value)); }
+DEVICE void settle(u8*& global) {
+    asm volatile("" : "+l"(global));
+    __builtin_assume(__isGlobal(global));
+}
+
 // True in one lane. Under `lane() == 0`, ptxas wraps each TMA instruction in a loop over the active lanes.
 DEVICE bool elect() {
     u32 chosen;

@@ -30,5 +30,5 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS_N) sm12x_linear_finish(c
 #pragma unroll
         for (int at = 0; at < AT_ONCE * TILES; ++at) add_words(total[at % TILES], parts[at]);
     }
-    TileWriter(p.results, tile, warp_n, 8 * j).write_next(p.results, p.weight, factors, total);
+    TileWriter(p.results, tile, warp_n, 8 * j).write_next(p.results, {p.weight, factors}, total);
 }

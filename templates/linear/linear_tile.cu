@@ -39,7 +39,7 @@ DEVICE bool guess_job(const Params& p, Job& job) {
 
 DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,
                       u8* memory) {
-    if (job.part < 0) return write_tile(p.results, p.weight, factors, job.tile, warp_n, sums, memory);
+    if (job.part < 0) return write_tile(p.results, {p.weight, factors}, job.tile, warp_n, sums, memory);
     Words<4>* first = p.cuts.fragments(job.part, 0, warp_n);
 #pragma unroll
     for (int j = 0; j < TOKEN_TILES; ++j) {

@@ -61,7 +61,7 @@ struct Product {
             float total[4] = {};
             shared.add_up<WARPS_K>(total, warp - warp_k, tile, j);
 #pragma unroll
-            for (int e = 0; e < 4; ++e) total[e] = weight.finish<OUT>(total[e], factors[e / 2]);
+            for (int e = 0; e < 4; ++e) total[e] = weight.finish<OUT>(factors[e / 2]).of(total[e]);
 #pragma unroll
             for (int e = 0; e < (GATED ? 2 : 4); ++e) {
                 const int token = 8 * j + 2 * in_quad() + e % 2, column = column_of(own_row + 16 * tile + e / 2 * 8);

@@ -73,12 +73,12 @@ struct ScaleLoader {
         else cp_async<COPY_BYTES>(place, from);
     }
 
-    // A WIDE copy of zero points lasts as long as several of scales.
+    // A wide copy of zero points lasts as long as several of scales.
     static DEVICE void copy_zeros(StageScales& to, const u8* from, u32 entry, u32 copy) {
         constexpr int EVERY = ZERO_COPY_K / COPY_K;
         if (copy % EVERY) return;
         u8* place = to.bytes + ZEROS_AT + (copy / EVERY * ENTRIES + entry) * ZERO_COPY_BYTES;
-        if constexpr (WIDE) cp_async_of_line(place, from);
+        if constexpr (WIDE_ZEROS) cp_async_of_line(place, from);
         else copy_word_around(place, from, COPY_K / SCALE_DEPTH);
     }
 };

@@ -56,6 +56,13 @@ struct TileScales {
     }
 };
 
+// Scales that are BY_ROW can wait for a job's last stage.
+template <int COUNT> DEVICE void scale_by_tokens(Sums& sums, const StageScales& staged) {
+#pragma unroll
+    for (int at = 0; at < COUNT * TILES * 4; ++at)
+        sums[at / 4 / TILES][at / 4 % TILES][at % 4] *= as_float(staged.of_tokens(at / 4 / TILES).w[at % 2]);
+}
+
 // The core gives multiply<COUNT>(sums, consumer), which adds up a job's stages for COUNT x 8 tokens and releases them.
 /*% include "matmul/cores/" ~ plan.core ~ ".cuh" %*/
 
@@ -156,7 +163,7 @@ DEVICE void produce(const Params& p, Shared& shared, int warp) {
 
 /*% if plan.warps_k > 1 %*/
 // Warps that share K add up their sums in the ring's memory, so such a block has just one job.
-DEVICE void write_shared_sums(const Params& p, Shared& shared, const Consumer& own, const TileFactors& factors,
+DEVICE void write_shared_sums(const Params& p, Shared& shared, const Consumer& own, const TileFinish& finish,
                               const Sums& sums) {
     static_assert(sizeof(WarpSums) <= sizeof(shared.tokens) + sizeof(shared.weights));
     WarpSums& parts = reinterpret_cast<WarpSums&>(shared);
@@ -170,7 +177,7 @@ DEVICE void write_shared_sums(const Params& p, Shared& shared, const Consumer& o
             float total[TILES][4] = {};
 #pragma unroll
             for (int i = 0; i < TILES; ++i) parts.add_up<WARPS_K>(total[i], own.warp_n * WARPS_K, i, j);
-            TileWriter(p.results, tile, own.warp_n, 8 * (first + j)).write_next(p.results, p.weight, factors, total);
+            TileWriter(p.results, tile, own.warp_n, 8 * (first + j)).write_next(p.results, finish, total);
         }
     }
 }
@@ -199,7 +206,7 @@ DEVICE void consume(const Params& p, Shared& shared, int warp) {
         const int warp_n = own.warp_n + (job.tile.batch.rows >> 31);
         if (!EARLY) factors.load(p.weight, job.tile, warp_n);
 /*% if plan.warps_k > 1 %*/
-        write_shared_sums(p, shared, own, factors, sums);
+        write_shared_sums(p, shared, own, {p.weight, factors}, sums);
 /*% else %*/
         write_job(p, job, factors, warp_n, sums, reinterpret_cast<u8*>(&shared + 1));
 /*% endif %*/

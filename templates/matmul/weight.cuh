@@ -93,6 +93,13 @@ struct RowFactors {
     u32 bias_bits;
 };
 
+// What makes a row's result of its sum.
+struct RowFinish {
+    float gain, bias;
+
+    DEVICE float of(float sum) const { return fmaf(sum, gain, bias); }
+};
+
 // One matrix [N, K], or one for each expert. Strides are in bytes.
 struct Weight {
     const u8 *values, *scales, *zeros, *globals, *bias;  // the last two may be null
@@ -139,8 +146,8 @@ struct Weight {
         return factors;
     }
 
-    // A row's result from its sum. The bias is rounded to BIAS first.
-    template <Float BIAS = Float::f32> DEVICE float finish(float sum, const RowFactors& factors) const {
-        return fmaf(sum, SUM_GAIN * factors.global, round_to<BIAS>(decode_any_float(factors.bias_bits, bias_type)));
+    // The bias is rounded to BIAS.
+    template <Float BIAS = Float::f32> DEVICE RowFinish finish(const RowFactors& factors) const {
+        return {SUM_GAIN * factors.global, round_to<BIAS>(decode_any_float(factors.bias_bits, bias_type))};
     }
 };

@@ -35,8 +35,8 @@ DEVICE void gate_up(const Weight& weight, int expert, int across, int count, Tok
         shared.add_up<WARPS>(total, 0, tile);
 #pragma unroll
         for (int parity = 0; parity < 2; ++parity) {
-            const float gate = weight.finish(total[parity], factors[i][0]);
-            const float up = weight.finish(total[2 + parity], factors[i][1]);
+            const float gate = weight.finish(factors[i][0]).of(total[parity]);
+            const float up = weight.finish(factors[i][1]).of(total[2 + parity]);
             const int place = 2 * in_quad() + parity;
             if (place >= count) break;
             const int at = row_at(place) * WIDTH + column + TILE_COLUMNS * tile;

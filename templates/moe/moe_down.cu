@@ -22,7 +22,7 @@ DEVICE void add_expert(Sums& weighted, const AnyWeight& weight, int expert, RowO
     for (int tile = 0; tile < TILES; ++tile) {
         if (warp_index() % WARPS_ALONG) factors[tile].bias_bits = 0;  // only one of the warps that share K adds it
         const float sum = own_half() ? sums[0][tile][2] : sums[0][tile][0];
-        weighted[0][tile][0] += decode_any_float(weight_bits, weight_type) * weight.finish(sum, factors[tile]);
+        weighted[0][tile][0] += decode_any_float(weight_bits, weight_type) * weight.finish(factors[tile]).of(sum);
     }
 }
 

@@ -77,7 +77,7 @@ DEVICE void multiply_batch(Shared& shared, const AnyWeight& weight, int expert, 
         const int slot = slot_at(2 * in_quad() + parity);
 #pragma unroll
         for (int at = 0; at < HALVES; ++at) {
-            const float product = weight.finish(sums[0][at / 2][at % 2 * 2 + parity], factors[at / 2][at % 2]);
+            const float product = weight.finish(factors[at / 2][at % 2]).of(sums[0][at / 2][at % 2 * 2 + parity]);
             shared.products[slot][8 * at + quad()] = shared.weights[slot] * product;
         }
     }

@@ -42,7 +42,7 @@ DEVICE bool guess_job(const Params& p, Job& job) {
 
 DEVICE void write_job(const Params& p, const Job& job, const TileFactors& factors, int warp_n, const Sums& sums,
                       u8* memory) {
-    write_tile(p.results, p.weight, factors, job.tile, warp_n, sums, memory);
+    write_tile(p.results, {p.weight, factors}, job.tile, warp_n, sums, memory);
 }
 
 /*% include "matmul/tile.cuh" %*/

@@ -139,6 +139,7 @@ DEVICE void tma_load(void* to, const TensorMap* map, Mbarrier* bar, int x, int y
 }
 DEVICE bool mbarrier_wait_for(Mbarrier*, u32, u32) { return false; }  // the time always runs out
 DEVICE void keep_order() {}
+template <class T> DEVICE void settle(T&) {}
 DEVICE void sync_cluster_relaxed() { sync_cluster(); }
 DEVICE void griddep_launch_dependents() {}
 template <int N> DEVICE void setmaxnreg_inc() { host::setmaxnreg(N); }

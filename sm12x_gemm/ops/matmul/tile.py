@@ -155,14 +155,17 @@ class MatmulTilePlan(Plan):
         return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
     @cached_property
-    def wide_scales(self) -> bool:
-        """Whether copies of scales have WIDE_BYTES. Beside quantised tokens that has not been timed.
+    def wide_zeros(self) -> bool:
+        """Whether copies of any zero points have WIDE_BYTES. Beside quantised tokens that has not been timed.
 
         The shallowest stages gain nothing by it, and their consumers have no register for the place inside a copy.
-        The tallest tiles gain nothing either, and with zero points they would lose one of their three stages.
         """
-        gains = self.stage_k > 64 and self.block_m < HEIGHTS[-1] and not self.tokens
-        return gains and self.whole_scales and self.matrix.could_have_wide_scales
+        return self.stage_k > 64 and not self.tokens and self.whole_scales and self.matrix.could_have_wide_scales
+
+    @cached_property
+    def wide_scales(self) -> bool:
+        """The same for scales. The tallest tiles lose nothing by one narrow copy, and two wide ones cost a stage."""
+        return self.wide_zeros and self.block_m < HEIGHTS[-1]
 
     @cached_property
     def scale_copy_k(self) -> int:
@@ -201,11 +204,11 @@ class MatmulTilePlan(Plan):
 
     @property
     def zero_copy_bytes(self) -> int:
-        return WIDE_BYTES if self.wide_scales else 4
+        return WIDE_BYTES if self.wide_zeros else 4
 
     @property
     def zero_copy_k(self) -> int:
-        return WIDE_BYTES * self.matrix.scale_depth if self.wide_scales else self.scale_copy_k
+        return WIDE_BYTES * self.matrix.scale_depth if self.wide_zeros else self.scale_copy_k
 
     @property
     def zero_copies(self) -> int:

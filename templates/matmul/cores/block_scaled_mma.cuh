@@ -7,7 +7,7 @@ constexpr bool BOTH_FP4 = TOKEN_BITS == 4, SPREADS = BITS == 4 && !BOTH_FP4;
 constexpr bool IN_HARDWARE = BOTH_FP4 || (SPREADS && UE8M0 && SCALE_DEPTH == 32);
 constexpr bool IN_SOFTWARE = HAS_SCALES && !IN_HARDWARE;
 // With one scale for a token and none for the weight, the MMAs add straight to the sums.
-constexpr bool ADDS_DIRECTLY = {{ plan.tokens.by_row }} && !IN_SOFTWARE && (IN_HARDWARE || !SPREADS);
+constexpr bool ADDS_DIRECTLY = BY_ROW && !IN_SOFTWARE && (IN_HARDWARE || !SPREADS);
 constexpr int STEPS = BOTH_FP4 ? 2 : 4, PARTS = IN_SOFTWARE ? 128 / SCALE_DEPTH : 1;
 
 DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i) {
@@ -97,11 +97,7 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
                 else add_scaled_parts(sums[j][i], rows[i], staged.of_tokens(j), a[i], b, a_scales[i], fine);
             }
         }
-        if (ADDS_DIRECTLY && stage == own.job.end - 1) {
-#pragma unroll
-            for (int at = 0; at < COUNT * TILES * 4; ++at)
-                sums[at / 4 / TILES][at / 4 % TILES][at % 4] *= as_float(staged.of_tokens(at / 4 / TILES).w[at % 2]);
-        }
+        if (ADDS_DIRECTLY && stage == own.job.end - 1) scale_by_tokens<COUNT>(sums, staged);
         ring.release();
     }
 }

@@ -5,6 +5,9 @@
 
 static_assert((BITS == 8 || !QUANTISED) && STAGE_K == 128 && SCALE_DEPTH == 128);
 constexpr int STEPS = QUANTISED ? 4 : 8;
+// Loading the tokens' scales competes with the MMAs for shared memory. So a warp that has the registers for
+// them loads them once for all its tiles, while its first MMAs run.
+constexpr bool BY_STAGE = QUANTISED && !BY_ROW, HOLDS_COLUMNS = {{ plan.spare_registers >= plan.block_m // 4 }};
 
 DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i, const RawScale (&raw)[2]) {
     if constexpr (QUANTISED) {
@@ -30,6 +33,7 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
     for (int stage = own.job.first; stage < own.job.end; ++stage, ring.advance()) {
         const u32 tokens = wait_for_tokens(own);
         const StageScales& staged = own.shared.scales[ring.slot];
+        Words<2> held[COUNT];
 #pragma unroll
         for (int i = 0; i < TILES; ++i) {
             u32 a[STEPS][4];
@@ -43,20 +47,23 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
             wgmma_commit();
 #pragma unroll
             for (int half = 0; half < 2; ++half) rows[half] = HAS_SCALES ? decode_scale(raw(half).scale) : 1.0f;
+#pragma unroll
+            for (int j = 0; BY_STAGE && HOLDS_COLUMNS && i == 0 && j < COUNT; ++j) held[j] = staged.of_tokens(j);
             wgmma_wait_groups<0>();
             pin_sums<COUNT>(product);
 #pragma unroll
             for (int j = 0; j < COUNT; ++j) {
-                const Words<2> columns = QUANTISED ? staged.of_tokens(j) : Words<2>{};
+                const Words<2> columns = !BY_STAGE ? Words<2>{} : HOLDS_COLUMNS ? held[j] : staged.of_tokens(j);
 #pragma unroll
                 for (int e = 0; e < 4; ++e) {
                     // A lane's two rows are neighbours, unless one is a gate row and the other its up row.
                     const float row = rows[!GATED && SCALE_SPAN > 1 ? 0 : e / 2];
                     sums[j][i][e] =
-                        fmaf(product[j][0][e], QUANTISED ? row * as_float(columns.w[e % 2]) : row, sums[j][i][e]);
+                        fmaf(product[j][0][e], BY_STAGE ? row * as_float(columns.w[e % 2]) : row, sums[j][i][e]);
                 }
             }
         }
+        if (BY_ROW && stage == own.job.end - 1) scale_by_tokens<COUNT>(sums, staged);
         // The MMAs have consumed all that TMA wrote, so no fence is needed.
         mbarrier_arrive(ring.empty());
     }

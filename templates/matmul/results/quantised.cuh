@@ -14,8 +14,8 @@ struct Results {
 using Exchange = float[16][BLOCK_COLUMNS + 4];  // the padding spreads tokens over the banks
 static_assert(sizeof(Exchange) == {{ plan.exchange_bytes }}, "the plan's exchange_bytes disagrees with Exchange");
 
-DEVICE void write_tile(const Results& to, const Weight& weight, const TileFactors& factors, const Tile& tile,
-                       int warp_n, const Sums& sums, u8* memory) {
+DEVICE void write_tile(const Results& to, const TileFinish& finish, const Tile& tile, int warp_n, const Sums& sums,
+                       u8* memory) {
     Exchange& exchange = *reinterpret_cast<Exchange*>(memory);
     const int own_token = 2 * warp_n + lane() / 16, own_column = lane() % 16 * 8;
 #pragma unroll
@@ -23,8 +23,7 @@ DEVICE void write_tile(const Results& to, const Weight& weight, const TileFactor
         if (first >= tile.batch.rows) break;
         float values[4][OWN];
 #pragma unroll
-        for (int at = 0; at < 4; ++at)
-            finish_group(values[at], to, weight, factors, sums[first / 8 + at / 2], 0, at % 2);
+        for (int at = 0; at < 4; ++at) finish.group(values[at], sums[first / 8 + at / 2], 0, at % 2, to.limit);
         sync_named(1, 32 * WARPS);
 #pragma unroll
         for (int at = 0; at < 4 * OWN; ++at) {

@@ -7,7 +7,6 @@ struct TokenScales {
     // A producer thread copies those of one token.
     DEVICE void copy(StageScales& to, int place, int row, int stage) const {
         const i64 block = i64(row) * K_STAGES + stage;
-        constexpr bool BY_ROW = {{ plan.tokens and plan.tokens.by_row or false }};
         cp_async<4>(to.bytes + TOKEN_SCALES_AT + 4 * place, scales + (BY_ROW ? row : block));
         if constexpr (TOKEN_BITS == 4) cp_async<8>(to.bytes + FINE_SCALES_AT + 8 * place, fine_scales + block);
     }
