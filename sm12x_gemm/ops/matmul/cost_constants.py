@@ -41,6 +41,7 @@ class MatmulCosts(Costs):
     direct_search_us: float = 0.02  # more, to look through 32 slots
     direct_line_us: float = 0.00139  # of L1, for each row of tokens in a strip
     direct_long_trip_share: float = 0.00515  # of the memory time, added for trips of over 128 bytes
+    direct_zero_share: float = 0.02  # of the memory time, added for each zero point of 128 values
     direct_repeat_share: float = 0.233  # of the memory time, to read an expert again
     direct_tail_us: float = 0.15  # for each trip of a first half's last blocks, which leave other SMs idle
     direct_skew_share: float = 0.025  # of a first half's time for each trip, where rows start inside lines of memory
@@ -70,7 +71,7 @@ class MatmulCosts(Costs):
     ring_half_line_share: float = 0.1  # of the memory time, added where a stage has less than a line of each row
     ring_one_stage_share: float = 0.08  # of the memory time, added where a job has a single stage
     ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
-    ring_first_wide_share: float = 0.05  # of a first half's time on few rows, added where an SM has 256 weight rows
+    ring_first_wide_share: float = 0.05  # of a first half's time on few rows, added where an SM has many weight rows
     ring_first_tiles_share: float = 0.15  # more on Hopper, where a warp has two tiles
     ring_fp8_tile_share: float = 0.12  # of the time with wgmma and quantised tokens, added where a warp has one tile
     ring_job_us: float = 0.309  # to start and end a tile

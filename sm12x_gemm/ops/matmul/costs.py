@@ -77,6 +77,7 @@ def stream_us(
     waits = ceil(in_sm / plan.blocks_per_sm) * (block + ceil(experts) * costs.direct_expert_us)
 
     memory = reads * _weight_us(plan, gpu) * (1 + costs.direct_long_trip_share * (plan.trip_bytes > 128))
+    memory *= 1 + costs.direct_zero_share * matrix.zeros * 128 / matrix.scale_depth
     # Nothing overlaps the loads of the first trip, or the work on the last.
     ends = costs.direct_fill_share * min(memory, busy) / (plan.trips * turns * ceil(in_sm / plan.blocks_per_sm))
     ends += costs.direct_whole_sm_us * (plan.blocks_per_sm == 1)

@@ -140,6 +140,14 @@ class MatmulTilePlan(Plan):
         return self.spare_registers >= 4 * self.tiles + 28
 
     @property
+    def overlaps_stages(self) -> bool:
+        """Whether wgmma stays in flight from one stage to the next, where no other warpgroup would fill the gap.
+
+        ptxas then keeps each height's fragments in registers of their own for the whole kernel.
+        """
+        return self.core == "widening_wgmma" and self.warps * self.blocks_per_sm == 4 and self.spare_registers >= 96
+
+    @property
     def is_gated(self) -> bool:
         return rows_of_a_column(self.activation) == 2
 

@@ -15,12 +15,16 @@ WARP_SHAPES = ((1, 4, 1), (2, 4, 1), (1, 4, 2), (2, 4, 2), (1, 8, 1), (2, 8, 1),
 _Plan = TypeVar("_Plan", bound=MatmulTilePlan)
 
 
-def _stage_depths(plan: MatmulTilePlan) -> tuple[int, ...]:
+def _stage_depths(plan: MatmulTilePlan, room: int) -> tuple[int, ...]:
     if plan.core in ("scaling_wgmma", "block_scaled_mma"):
         return (128,)
     if plan.warps_k > 1:
         return 64 * plan.warps_k, 128 * plan.warps_k
-    return (128, 256) if plan.wgmma and plan.block_m > 32 else (64, 128, 256) if plan.block_m > 32 else (128, 256, 512)
+    if plan.block_m <= 32:
+        return 128, 256, 512
+    # Beside more than 64 tokens, several stages of 64 values took 4% to 9% longer on an H100 than two of 128.
+    needs_no_64 = plan.wgmma or (plan.block_m > 64 and 2 * replace(plan, stage_k=128).stage_bytes <= room)
+    return (128, 256) if needs_no_64 else (64, 128, 256)
 
 
 def _most_stages(plan: MatmulTilePlan) -> int:
@@ -42,11 +46,12 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
     if plan.spare_registers < 0 or not plan.suits_producers:
         return
     room = gpu.block_smem_bytes(plan.blocks_per_sm) - WAITING_BYTES - plan.exchange_bytes
-    for stage_k in _stage_depths(plan):
+    for stage_k in _stage_depths(plan, room):
         deep = replace(plan, stage_k=stage_k)
         deep = replace(deep, stages=min(MAX_STAGES, _most_stages(deep), room // deep.stage_bytes))
         sums_fit = deep.warps_k == 1 or deep.warps * deep.tiles * min(32, deep.block_m) * 64 <= deep.smem_bytes * 3 // 4
-        if deep.stages >= (2 if stage_k < 1024 else 3) and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
+        fewest = 3 if stage_k >= 1024 or deep.overlaps_stages else 2
+        if deep.stages >= fewest and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
             yield deep
 
 

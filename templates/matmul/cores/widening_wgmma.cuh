@@ -3,7 +3,7 @@
 /*% include "matmul/cores/wgmma.cuh" %*/
 
 constexpr int TURNS = STAGE_K / 64 * TILES;
-constexpr bool LOADS_AHEAD = {{ plan.spare_registers >= 40 }};
+constexpr bool LOADS_AHEAD = {{ plan.spare_registers >= 40 }}, OVERLAPS_STAGES = {{ plan.overlaps_stages }};
 constexpr int OWN_K = SCALE_DEPTH < 64 ? 16 : 0;  // how far apart the lanes of a quad look for their scales
 static_assert(!SCALES_SUMS);
 
@@ -22,8 +22,10 @@ template <bool QUICK> DEVICE void scale_fragments(u32 (&a)[4][4], RawScale top, 
     }
 }
 
+// `in_use` is the barrier that frees the stage before, if that stage's last MMAs are still in flight.
 template <int COUNT, bool QUICK>
-DEVICE void multiply_stage(Sums& sums, const Consumer& own, const RowScales (&scales)[TILES][2], int stage, u32 tokens) {
+DEVICE void multiply_stage(Sums& sums, const Consumer& own, const RowScales (&scales)[TILES][2], int stage, u32 tokens,
+                           Mbarrier* in_use) {
     Picked<4> picked[TURNS];
     RawScale raw[TURNS][2];
     const auto load_turn = [&](int turn) {
@@ -46,23 +48,24 @@ DEVICE void multiply_stage(Sums& sums, const Consumer& own, const RowScales (&sc
         for (int step = 0; step < 4; ++step)
             wgmma_from_registers<COUNT>(sums, turn % TILES, a[step], tokens_at(tokens, turn / TILES * 4 + step), true);
         wgmma_commit();
-        if (turn > 0 && turn + 1 < TURNS) wgmma_wait_groups<1>();
+        if (OVERLAPS_STAGES || (turn > 0 && turn + 1 < TURNS)) wgmma_wait_groups<1>();
+        if (OVERLAPS_STAGES && turn == 0 && in_use) mbarrier_arrive(in_use);
     }
-    // With MMAs in flight across the end of a stage, ptxas keeps each height's fragments in registers of their own for
-    // the whole kernel.
-    wgmma_wait_groups<0>();
-    pin_sums<COUNT>(sums);
+    if (!OVERLAPS_STAGES) wgmma_wait_groups<0>(), pin_sums<COUNT>(sums);
 }
 
+// A stage is freed when its MMAs have consumed all that TMA wrote, so no fence is needed.
 template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
     const TileScales scales(own);
+    Mbarrier* in_use = nullptr;
 #pragma unroll 1
     for (int stage = own.job.first; stage < own.job.end; ++stage, own.ring.advance()) {
         const u32 tokens = wait_for_tokens(own);
         by_quickest_way<COUNT <= 16 && LOADS_AHEAD>(scales.all_bits(own), [&](auto quick) {
-            multiply_stage<COUNT, decltype(quick)::value>(sums, own, scales.rows, stage, tokens);
+            multiply_stage<COUNT, decltype(quick)::value>(sums, own, scales.rows, stage, tokens, in_use);
         });
-        // The MMAs have consumed all that TMA wrote, so no fence is needed.
-        mbarrier_arrive(own.ring.empty());
+        in_use = own.ring.empty();
+        if (!OVERLAPS_STAGES) mbarrier_arrive(in_use);
     }
+    if (OVERLAPS_STAGES) wgmma_wait_groups<0>(), pin_sums<COUNT>(sums), mbarrier_arrive(in_use);
 }
