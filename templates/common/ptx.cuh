@@ -264,7 +264,7 @@ DEVICE void sync_block() { __syncthreads(); }
 DEVICE void keep_order() { asm volatile("pmevent 1;" ::: "memory"); }
 
 // The compiler must have a value in a register here. Short of registers, it would work it out again for each use.
-template <class Integer> DEVICE void settle(Integer& value) { asm volatile("" : "+r"(value)); }
+DEVICE void settle(u32& value) { asm volatile("" : "+r"(value)); }
 DEVICE void settle(float& value) { asm volatile("" : "+f"(value)); }
 DEVICE void settle(u8*& global) {
     asm volatile("" : "+l"(global));

@@ -21,7 +21,7 @@ template <int ROWS, int VALUE_BITS> struct Boxes {
 };
 
 constexpr bool QUANTISED = {{ plan.tokens is not none }};
-constexpr bool BY_ROW = {{ plan.tokens is not none and plan.tokens.by_row }};  // a token has one scale for all its stages
+constexpr bool BY_ROW = {{ plan.tokens is not none and plan.tokens.by_row }};  // a token has one scale for all stages
 constexpr int TOKEN_BITS = {{ plan.token_bits }};
 using WeightBoxes = Boxes<BLOCK_N, BITS>;
 using TokenBoxes = Boxes<BLOCK_M, TOKEN_BITS>;
@@ -37,7 +37,7 @@ constexpr bool IN_STRETCHES = SCALES_ARE_DENSE && !WHOLE;
 constexpr int STRETCH = STAGE_K / SCALE_DEPTH;
 constexpr int COPIES = {{ plan.scale_copies }}, COPY_BYTES = {{ plan.scale_copy_bytes }};
 constexpr bool IS_SKEWED = !WHOLE && UNIT_BYTES < 4;
-// Zero points come in wide copies too, or else those of each copy of scales with the word around them.
+// Without WIDE_ZEROS, the zero points of each copy of scales come with the word around them.
 constexpr int ZERO_COPIES = {{ plan.zero_copies }}, ZERO_COPY_BYTES = {{ plan.zero_copy_bytes }};
 constexpr int ZERO_COPY_K = {{ plan.zero_copy_k }};
 constexpr int ZEROS_AT = ceil_div(COPIES * ENTRIES * COPY_BYTES, 16) * 16;

@@ -277,11 +277,21 @@ def test_hoppers_layers_overlap_their_mmas():
     """Short of registers, ptxas runs each wgmma to its end before the next, and says so only in its log."""
     problems = [
         *expert_layer("e2m1", NVFP4_SCALES, 8192),
-        LinearProblem(4096, Matrix(4096, 7168, "e2m1", MXFP4_SCALES)),
+        *(LinearProblem(m, Matrix(4096, 7168, "e2m1", MXFP4_SCALES)) for m in (4096, 256)),
     ]
     for sass in read([planner.plan(problem, H100) for problem in problems], H100).values():
         assert len(sass.find("WARPGROUP")) < len(sass.find("HGMMA"))
         assert not any(each.is_a("LDL|STL") for at in sass.find("HGMMA")[::8] for each in sass.loop_through(at))
+
+
+@pytest.mark.parametrize("gpu", [PRO, H100], ids=lambda gpu: gpu.name)
+def test_a_tile_takes_few_instructions_for_each_store_of_its_results(gpu):
+    """Short of registers, the compiler would decode the bias and work out the address again for each."""
+    plan = planner.plan(LinearProblem(4096, Matrix(24576, 4096, "e2m1", NVFP4_SCALES), whole_scales=True), gpu)
+    sass = read([plan], gpu)[plan]
+    stores = [at for at in sass.find("STG") if "128" not in sass.code[at].opcode]  # the others write a cut's parts
+    assert len(stores) == plan.block_m // 4
+    assert stores[-1] - stores[0] <= 15 * len(stores)
 
 
 def test_hoppers_widest_tiles_do_not_spill():

@@ -137,7 +137,7 @@ class MatmulTilePlan(Plan):
 
     @property
     def loads_factors_early(self) -> bool:
-        return self.spare_registers >= 4 * self.tiles + 28
+        return self.spare_registers >= 8 * self.tiles + 24
 
     @property
     def overlaps_stages(self) -> bool:

@@ -13,17 +13,17 @@ struct Results {
 struct TileWriter {
     u8* place;            // of this lane's first column, for its next token
     int tokens, columns;  // how many there are from that place on
-    u32 twist = twist_of(quad());
 
     DEVICE TileWriter(const Results& to, const Tile& tile, int warp_n, int first_token = 0) {
         const int token = first_token + 2 * in_quad(), column = tile.column + first_own_column(warp_n, 0, quad());
         place = to.out + (tile.batch.first + token) * to.stride + column * bytes_of(OUT);
         tokens = tile.batch.rows - token, columns = COLUMNS - column;
-        settle(place), settle(twist), settle(tokens);
+        settle(place);
     }
 
     // Values are settled before their stores, which then need no branch around them.
     DEVICE void write_group(u8* row, int first, float (&values)[OWN], bool is_live) const {
+        const u32 twist = twist_of(quad());
         if constexpr (ALIGNED_OUT && OWN > 1 && OUT != Float::f32) {
             const u32 low = pack_pair<OUT>(values[0], values[1 % OWN]);
             const u32 high = pack_pair<OUT>(values[2 % OWN], values[OWN - 1]);
@@ -49,10 +49,11 @@ struct TileWriter {
             const int group = at / 2, parity = at % 2;
             float values[OWN];
             finish.group(values, sums, group, parity, to.limit);
-            write_group(place + parity * to.stride, group * 8 * OWN, values, parity < tokens);
+            u8* row = place + parity * to.stride;
+            settle(row);  // the compiler would otherwise store a lane's words one by one
+            write_group(row, group * 8 * OWN, values, parity < tokens);
         }
         place += 8 * to.stride, tokens -= 8;
-        settle(place);
     }
 };
 

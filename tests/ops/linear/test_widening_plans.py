@@ -129,6 +129,33 @@ def test_scales_that_start_inside_a_wide_copy_take_narrow_ones(device, launches,
     assert not launches[0].wide_scales
 
 
+def force_on_hopper(case, monkeypatch, wanted):
+    if not runtime.runtime_for(case.x.device).gpu.is_hopper:
+        pytest.skip("needs wgmma")
+    plan = next(each for each in plans_of(case)[0] if wanted(each))
+    monkeypatch.setattr(planner, "forced_plans", [plan])
+    return plan
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["int4-32-zeros", "int4-zeros", "int8-zeros"])
+def test_the_tallest_tile_finds_wide_zero_points_beside_narrow_scales(device, launches, monkeypatch, name):
+    case = testing.linear(500, 264, 4096, device, SCHEMES[name])
+    plan = force_on_hopper(case, monkeypatch, lambda each: each.block_m == 256)
+    checked(case)
+    assert launches[0] == plan and plan.wide_zeros and not plan.wide_scales
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "int4-32-zeros"])
+@pytest.mark.parametrize("k", [128, 2048])
+def test_mmas_that_outlast_their_stage_serve_job_after_job(device, launches, monkeypatch, name, k):
+    case = testing.linear(300, 8200, k, device, SCHEMES[name], quantize_input=False)
+    plan = force_on_hopper(case, monkeypatch, lambda each: each.overlaps_stages and each.block_m == 128)
+    checked(case)
+    assert launches[0] == plan
+
+
 @pytest.mark.parametrize(("whole", "splits"), [(0, 2), (4, 5), (8, 9)])
 def test_tiles_that_are_cut_along_k_give_the_same_bits_each_time(device, launches, monkeypatch, whole, splits):
     case = testing.linear(77, 264, 1152, device, EXPERT_FORMS["nvfp4"], bias=torch.bfloat16)

@@ -118,7 +118,8 @@ class Workloads:
 
     def _decode_timing(self, made: dict[str, int]) -> Timing:
         if self.times_layers:
-            return Timing([graphs or whole for whole, graphs in map(self._layer_us, [made] * (1 + REPEATS))][1:])
+            repeats = [self._layer_us(made) for _ in range(1 + REPEATS)]
+            return Timing([graphs or whole for whole, graphs in repeats[1:]])
         speeds, steps = zip(*[self._decode_repeat(made) for _ in range(1 + REPEATS)][1:], strict=True)
         # The first rank of a pipeline has only some of the layers.
         is_whole = self.engine.vllm_config.parallel_config.pipeline_parallel_size == 1
