@@ -73,6 +73,7 @@ class MatmulCosts(Costs):
     ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
     ring_first_wide_share: float = 0.05  # of a first half's time on few rows, added where an SM has many weight rows
     ring_first_tiles_share: float = 0.15  # more on Hopper, where a warp has two tiles
+    ring_first_short_share: float = 0.04  # of a first half's time on many rows, added where a stage has 64 values
     ring_fp8_tile_share: float = 0.12  # of the time with wgmma and quantised tokens, added where a warp has one tile
     ring_job_us: float = 0.309  # to start and end a tile
     ring_output_us: float = 9.3e-05  # more for each of its results

@@ -39,8 +39,10 @@ def _shape_factor(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
     costs = MatmulCosts.of(gpu)
     if plan.tokens:
         return 1 + costs.ring_fp8_tile_share * (plan.wgmma and plan.tiles == 1)
-    if not plan.activation or problem.rows > FEW_ROWS:
+    if not plan.activation:
         return 1
+    if problem.rows > FEW_ROWS:
+        return 1 + costs.ring_first_short_share * (plan.stage_k == 64)
     is_wide = plan.block_n * plan.blocks_per_sm >= (256 if plan.wgmma else 192)
     has_two = plan.tiles == 2 and gpu.is_hopper
     return (1 + costs.ring_first_wide_share * is_wide) * (1 + costs.ring_first_tiles_share * has_two)
