@@ -303,6 +303,17 @@ def test_hoppers_widest_tiles_do_not_spill():
     assert not any(sass.find("LDL|STL") for sass in read(tiles, H100).values())
 
 
+@pytest.mark.parametrize("k", [128, 256])
+def test_each_of_two_tiles_keeps_its_mmas_on_hopper(k):
+    """NVRTC 13.0 and 13.5 drop one tile's where both are scaled alike and added to zeros."""
+    halves = [MoeProblem(64, 8, 2, Matrix(256, k, "e4m3", None), each, quantised=True) for each in ("silu", None)]
+    every = [plan for problem in halves for plan in planner.possible(problem, H100)]
+    tiles = [plan for plan in every if (plan.block_m, plan.tiles, plan.warps) == (32, 2, 8)]
+    assert len(tiles) == 2
+    for plan, sass in read(tiles, H100).items():
+        assert len(sass.find("QGMMA")) == 4 * plan.tiles * len(plan.heights)
+
+
 def test_the_minima_of_groups_along_k_stay_apart_on_hopper():
     """NVRTC 13.0 and 13.5 drop the sign of a negated operand when they join two, and the tiles then load zeros."""
     plan = planner.plan(gemm(4096, "packed", k=4096, grouping="k_grouped", groups=8), H100)

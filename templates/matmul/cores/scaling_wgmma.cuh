@@ -8,6 +8,9 @@ constexpr int STEPS = QUANTISED ? 4 : 8;
 // Loading the tokens' scales competes with the MMAs for shared memory. So a warp that has the registers for
 // them loads them once for all its tiles, while its first MMAs run.
 constexpr bool BY_STAGE = QUANTISED && !BY_ROW, HOLDS_COLUMNS = {{ plan.spare_registers >= plan.block_m // 4 }};
+// ptxas overlooks that wgmma has rewritten a product, and joins two equal expressions of it. Those of two tiles are
+// equal if both add to zeros, so with a single stage each tile gets registers of its own.
+constexpr int PRODUCTS = K_STAGES > 1 ? 1 : TILES;
 
 DEVICE void load_fragments(u32 (&a)[STEPS][4], const Consumer& own, int i, const RawScale (&raw)[2]) {
     if constexpr (QUANTISED) {
@@ -34,10 +37,11 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
         const u32 tokens = wait_for_tokens(own);
         const StageScales& staged = own.shared.scales[ring.slot];
         Words<2> held[COUNT];
+        float products[PRODUCTS][COUNT][1][4];
 #pragma unroll
         for (int i = 0; i < TILES; ++i) {
             u32 a[STEPS][4];
-            float product[COUNT][1][4], rows[2];
+            float (&product)[COUNT][1][4] = products[i % PRODUCTS], rows[2];
             const auto raw = [&](int half) { return scales.rows[i][half].with_zero(staged, own.weight, stage, 0); };
             load_fragments(a, own, i, {raw(0), raw(1)});
             wgmma_fence(a);

@@ -156,6 +156,18 @@ def test_mmas_that_outlast_their_stage_serve_job_after_job(device, launches, mon
     assert launches[0] == plan
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["fp8-rows", "fp8"])
+@pytest.mark.parametrize("block_m", [16, 96])
+def test_two_tiles_on_a_single_stage_of_quantised_tokens(device, launches, monkeypatch, name, block_m):
+    case = testing.moe(150, 3, 2, 128, 128, device, SCHEMES[name], quantize_input=True)
+    every = [plan for half in plans_of(case) for plan in half if plan.tokens]
+    chosen = [plan for plan in every if (plan.block_m, plan.tiles, plan.warps) == (block_m, 2, 8)]
+    monkeypatch.setattr(planner, "forced_plans", chosen)
+    checked(case)
+    assert launches[1:3] == chosen
+
+
 @pytest.mark.parametrize(("whole", "splits"), [(0, 2), (4, 5), (8, 9)])
 def test_tiles_that_are_cut_along_k_give_the_same_bits_each_time(device, launches, monkeypatch, whole, splits):
     case = testing.linear(77, 264, 1152, device, EXPERT_FORMS["nvfp4"], bias=torch.bfloat16)
