@@ -73,12 +73,13 @@ struct ScaleLoader {
         else cp_async<COPY_BYTES>(place, from);
     }
 
-    // A wide copy of zero points lasts as long as several of scales.
+    // A whole copy of zero points may last as long as several of scales.
     static DEVICE void copy_zeros(StageScales& to, const u8* from, u32 entry, u32 copy) {
         constexpr int EVERY = ZERO_COPY_K / COPY_K;
         if (copy % EVERY) return;
         u8* place = to.bytes + ZEROS_AT + (copy / EVERY * ENTRIES + entry) * ZERO_COPY_BYTES;
-        if constexpr (WIDE_ZEROS) cp_async_of_line(place, from);
-        else copy_word_around(place, from, COPY_K / SCALE_DEPTH);
+        if constexpr (!WHOLE_ZEROS) copy_word_around(place, from, COPY_K / SCALE_DEPTH);
+        else if constexpr (ZERO_COPY_BYTES == 16) cp_async_of_line(place, from);
+        else cp_async<ZERO_COPY_BYTES>(place, from);
     }
 };

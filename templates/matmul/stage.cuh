@@ -29,7 +29,7 @@ using TokenBoxes = Boxes<BLOCK_M, TOKEN_BITS>;
 // SCALE_SPAN rows of a tile share an entry of scales, and those of COPY_K elements are copied at once. cp.async takes
 // only aligned words. So unless scales are WHOLE, the word around each unit is copied, and readers find the unit in it.
 // Such copies each take a line of L1, of which the ring leaves few. WIDE ones take none, but may outlast a stage.
-constexpr bool WIDE = {{ plan.wide_scales }}, WIDE_ZEROS = {{ plan.wide_zeros }};
+constexpr bool WIDE = {{ plan.wide_scales }}, WHOLE_ZEROS = {{ plan.whole_zeros }};
 constexpr bool WHOLE = WIDE || SWIZZLED || ({{ plan.whole_scales }} && SCALE_DEPTH < 128);
 constexpr int SCALE_SPAN = {{ plan.scale_span }}, ENTRIES = BLOCK_N / SCALE_SPAN, COPY_K = {{ plan.scale_copy_k }};
 // Dense scales that are not aligned come as all the words around a STRETCH of them, one entry after another.
@@ -37,7 +37,7 @@ constexpr bool IN_STRETCHES = SCALES_ARE_DENSE && !WHOLE;
 constexpr int STRETCH = STAGE_K / SCALE_DEPTH;
 constexpr int COPIES = {{ plan.scale_copies }}, COPY_BYTES = {{ plan.scale_copy_bytes }};
 constexpr bool IS_SKEWED = !WHOLE && UNIT_BYTES < 4;
-// Without WIDE_ZEROS, the zero points of each copy of scales come with the word around them.
+// Without WHOLE_ZEROS, the zero points of each copy of scales come with the word around them.
 constexpr int ZERO_COPIES = {{ plan.zero_copies }}, ZERO_COPY_BYTES = {{ plan.zero_copy_bytes }};
 constexpr int ZERO_COPY_K = {{ plan.zero_copy_k }};
 constexpr int ZEROS_AT = ceil_div(COPIES * ENTRIES * COPY_BYTES, 16) * 16;
@@ -68,7 +68,7 @@ struct RowScales {
         entry = tile_row / SCALE_SPAN * COPY_BYTES * (IN_STRETCHES ? COPIES : 1);
         const int row = weight_row(tile.column, tile_row);
         skew = IS_SKEWED ? u32(u64(weight.row_scales(tile.batch.expert, row))) : 0;
-        zero_skew = HAS_ZEROS && !WIDE_ZEROS ? u32(u64(weight.row_zeros(tile.batch.expert, row))) : 0;
+        zero_skew = HAS_ZEROS && !WHOLE_ZEROS ? u32(u64(weight.row_zeros(tile.batch.expert, row))) : 0;
     }
 
     // The stage's element is k + own, where k is a multiple of what the lanes' `own` span.
@@ -95,8 +95,10 @@ struct RowScales {
 
     DEVICE u32 zero_place(const Weight& weight, int stage, u32 k, u32 own) const {
         const u32 row = ZEROS_AT + entry / COPY_BYTES * ZERO_COPY_BYTES;
-        if constexpr (WIDE_ZEROS) {
-            const auto offset = [](u32 at) { return at / ZERO_COPY_K * ENTRIES * 16 + at / SCALE_DEPTH % 16; };
+        if constexpr (WHOLE_ZEROS) {
+            const auto offset = [](u32 at) {
+                return at / ZERO_COPY_K * ENTRIES * ZERO_COPY_BYTES + at / SCALE_DEPTH % ZERO_COPY_BYTES;
+            };
             return (row + offset(own) + offset(u32(stage) * STAGE_K % ZERO_COPY_K)) + offset(k);
         }
         const u32 shift = (zero_skew + u32(weight.zero_offset(stage * STAGE_K + k + own))) % 4;

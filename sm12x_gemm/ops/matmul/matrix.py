@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from math import gcd
 from typing import get_args
 
 from ...base.formats import MXFP4_SCALES, FloatType, ScaleFormat, WeightType
@@ -86,10 +87,14 @@ class Matrix:
 
     @property
     def could_have_wide_scales(self) -> bool:
-        """Whether a row's own scales and zero points would each be whole wide copies, if they are contiguous."""
-        if not (self.has_scale_bytes or (self.format.is_integer and self.scales)):
-            return False
-        return self.k % (WIDE_BYTES * self.scale_depth if self.zeros else self.wide_scale_k) == 0
+        """Whether a row's own scales would be whole wide copies, if they are contiguous."""
+        has_own_scales = self.has_scale_bytes or (self.format.is_integer and bool(self.scales))
+        return has_own_scales and self.k % self.wide_scale_k == 0
+
+    @property
+    def whole_zero_bytes(self) -> int:
+        """The longest copy of which a row's zero points are a whole number. Beside wide scales it is a word or more."""
+        return gcd(WIDE_BYTES, self.k // self.scale_depth)
 
     @property
     def could_have_whole_scales(self) -> bool:

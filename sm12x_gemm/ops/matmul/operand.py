@@ -70,11 +70,9 @@ class Operand:
         matrix = self.matrix
         if not matrix.could_have_whole_scales or matrix.swizzled:
             return False
-        tables = (self.scales, matrix.block_scale_bytes), (self.zeros, 128 // matrix.scale_depth)
-        return all(
-            table is None or _has_whole_blocks(table, WIDE_BYTES if matrix.could_have_wide_scales else size)
-            for table, size in tables
-        )
+        wide, narrow = (WIDE_BYTES, matrix.whole_zero_bytes), (matrix.block_scale_bytes, 128 // matrix.scale_depth)
+        tables = zip((self.scales, self.zeros), wide if matrix.could_have_wide_scales else narrow, strict=True)
+        return all(table is None or _has_whole_blocks(table, size) for table, size in tables)
 
     def tensor_maps(self, plan: MatmulTilePlan) -> dict[str, Mapped | None]:
         """For the tile kernel: one of all rows, or one of the gate rows and one of the up rows."""

@@ -11,7 +11,7 @@ from ...core.parameters import F32, I32, I64, POINTER, Struct
 from ...core.plan import Plan
 from ..quantise.rows import TokenForm
 from .activation import Activation, rows_of_a_column
-from .matrix import WIDE_BYTES, Matrix
+from .matrix import Matrix
 
 STORED_FIELDS = Struct(out=POINTER, stride=I64, limit=F32)  # Results in results/stored.cuh
 AHEAD_FIELDS = Struct(stages=I32, cycles=I32)  # Ahead in stage.cuh
@@ -163,8 +163,8 @@ class MatmulTilePlan(Plan):
         return gcd(rows, self.block_n // 2, self.matrix.n // 2)
 
     @cached_property
-    def wide_zeros(self) -> bool:
-        """Whether copies of any zero points have WIDE_BYTES. Beside quantised tokens that has not been timed.
+    def _has_long_copies(self) -> bool:
+        """Whether a copy may outlast a stage. Beside quantised tokens that has not been timed.
 
         The shallowest stages gain nothing by it, and their consumers have no register for the place inside a copy.
         """
@@ -172,8 +172,12 @@ class MatmulTilePlan(Plan):
 
     @cached_property
     def wide_scales(self) -> bool:
-        """The same for scales. The tallest tiles lose nothing by one narrow copy, and two wide ones cost a stage."""
-        return self.wide_zeros and self.block_m < HEIGHTS[-1]
+        """The tallest tiles lose nothing by a narrow copy of scales, and beside zero points a wide one costs a stage."""
+        return self._has_long_copies and self.block_m < HEIGHTS[-1]
+
+    @property
+    def whole_zeros(self) -> bool:
+        return self._has_long_copies and self.matrix.zeros
 
     @cached_property
     def scale_copy_k(self) -> int:
@@ -212,11 +216,11 @@ class MatmulTilePlan(Plan):
 
     @property
     def zero_copy_bytes(self) -> int:
-        return WIDE_BYTES if self.wide_zeros else 4
+        return self.matrix.whole_zero_bytes if self.whole_zeros else 4
 
     @property
     def zero_copy_k(self) -> int:
-        return WIDE_BYTES * self.matrix.scale_depth if self.wide_zeros else self.scale_copy_k
+        return self.zero_copy_bytes * self.matrix.scale_depth if self.whole_zeros else self.scale_copy_k
 
     @property
     def zero_copies(self) -> int:
