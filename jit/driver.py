@@ -34,6 +34,7 @@ class TensorMapShape:
     strides: tuple[int, int]
     box: tuple[int, int, int]
     swizzle: int  # 0, 32, 64 or 128 bytes
+    fetch_bytes: int = 256  # the aligned piece around a request that L2 asks memory for: 64, 128 or 256
 
     @property
     def dense_bytes(self) -> int:
@@ -193,7 +194,7 @@ class Device:
             (ctypes.c_uint32 * 3)(1, 1, 1),
             cu.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE.value,
             getattr(cu.CUtensorMapSwizzle, f"CU_TENSOR_MAP_SWIZZLE_{swizzle}").value,
-            cu.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B.value,
+            getattr(cu.CUtensorMapL2promotion, f"CU_TENSOR_MAP_L2_PROMOTION_L2_{shape.fetch_bytes}B").value,
             cu.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE.value,
         )
         # On Blackwell, drivers may set bit 85 for a small view, which then faults now and again. NVIDIA's cure, in the

@@ -89,7 +89,9 @@ class Operand:
         view, box_bytes = self.values[:, rows], min(128, stage_k * self.matrix.bits // 8)
         (experts, count, row_bytes), (expert_stride, row_stride, _) = view.shape, byte_strides(view)
         strides, box = map_strides(row_stride, expert_stride), (box_bytes, box_rows, 1)
-        shape = TensorMapShape(1, (row_bytes, count, experts), strides, box, box_bytes)
+        # Pieces of 256 bytes made 4-bit weights up to 6% slower on an H100, and quantised FP8 experts 3% faster.
+        fetch_bytes = 128 if self.matrix.bits == 4 else 256
+        shape = TensorMapShape(1, (row_bytes, count, experts), strides, box, box_bytes, fetch_bytes)
         return Mapped(self.fields["values"], shape, int(view.storage_offset() - self.values.storage_offset()))
 
 
