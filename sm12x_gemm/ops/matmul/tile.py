@@ -172,7 +172,7 @@ class MatmulTilePlan(Plan):
 
     @cached_property
     def wide_scales(self) -> bool:
-        """The tallest tiles lose nothing by a narrow copy of scales, and beside zero points a wide one costs a stage."""
+        """The tallest tiles lose nothing by a narrow copy, and beside zero points a wide one costs them a stage."""
         return self._has_long_copies and self.block_m < HEIGHTS[-1]
 
     @property

@@ -119,11 +119,32 @@ def test_scales_in_wide_copies_are_found_in_stages_of_any_depth(device, launches
     assert launches == [plan]
 
 
-@pytest.mark.parametrize("part", ["scales", "zeros"])
-def test_scales_that_start_inside_a_wide_copy_take_narrow_ones(device, launches, part):
-    case = testing.linear(40, 40, 512, device, SCHEMES["int4-32-zeros"])
+@pytest.mark.parametrize(
+    ("name", "scale_type", "k", "zero_bytes"),
+    [
+        ("int4-32-zeros", torch.bfloat16, 768, 8),
+        on_gpu("int4-32-zeros", torch.float32, 640, 4),
+        on_gpu("int4-64-zeros", torch.bfloat16, 1536, 8),
+        ("int8-zeros", torch.float32, 1536, 4),
+    ],
+)
+@pytest.mark.parametrize("stage_k", [128, on_gpu(256), 512])
+def test_wide_scales_go_with_shorter_copies_of_zero_points(
+    device, launches, monkeypatch, name, scale_type, k, zero_bytes, stage_k
+):
+    case = testing.linear(9, 40, k, device, SCHEMES[name].for_tokens(scale_type))
+    every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
+    plan = min(every, key=lambda each: (abs(each.stage_k - stage_k), each.block_m))
+    monkeypatch.setattr(planner, "forced_plans", [plan])
+    checked(case)
+    assert launches == [plan] and plan.zero_copy_bytes == zero_bytes
+
+
+@pytest.mark.parametrize(("part", "k"), [("scales", 512), ("zeros", 512), ("zeros", 768)])
+def test_scales_that_start_inside_a_wide_copy_take_narrow_ones(device, launches, part, k):
+    case = testing.linear(40, 40, k, device, SCHEMES["int4-32-zeros"])
     table = getattr(case.weight, part)
-    shifted = table.new_empty((40, 32))[:, 4:20].copy_(table)
+    shifted = table.new_empty((40, 32))[:, 4 : 4 + k // 32].copy_(table)
     case.weight = replace(case.weight, **{part: shifted})
     checked(case)
     assert not launches[0].wide_scales
@@ -139,11 +160,12 @@ def force_on_hopper(case, monkeypatch, wanted):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", ["int4-32-zeros", "int4-zeros", "int8-zeros"])
-def test_the_tallest_tile_finds_wide_zero_points_beside_narrow_scales(device, launches, monkeypatch, name):
-    case = testing.linear(500, 264, 4096, device, SCHEMES[name])
+@pytest.mark.parametrize("k", [3072, 4096])
+def test_the_tallest_tile_finds_whole_zero_points_beside_narrow_scales(device, launches, monkeypatch, name, k):
+    case = testing.linear(500, 264, k, device, SCHEMES[name])
     plan = force_on_hopper(case, monkeypatch, lambda each: each.block_m == 256)
     checked(case)
-    assert launches[0] == plan and plan.wide_zeros and not plan.wide_scales
+    assert launches[0] == plan and plan.whole_zeros and not plan.wide_scales
 
 
 @pytest.mark.gpu
