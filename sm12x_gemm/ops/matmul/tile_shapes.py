@@ -50,6 +50,7 @@ def with_each_ring(plan: _Plan, gpu: Gpu) -> Iterator[_Plan]:
         deep = replace(plan, stage_k=stage_k)
         deep = replace(deep, stages=min(MAX_STAGES, _most_stages(deep), room // deep.stage_bytes))
         sums_fit = deep.warps_k == 1 or deep.warps * deep.tiles * min(32, deep.block_m) * 64 <= deep.smem_bytes * 3 // 4
+        # A warp that overlaps stages holds two at once, so the producers need a third to fill.
         fewest = 3 if stage_k >= 1024 or deep.overlaps_stages else 2
         if deep.stages >= fewest and sums_fit and (stage_k < 2 * plan.matrix.k or stage_k <= 128):
             yield deep

@@ -41,7 +41,7 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
 #pragma unroll
         for (int i = 0; i < TILES; ++i) {
             u32 a[STEPS][4];
-            float (&product)[COUNT][1][4] = products[i % PRODUCTS], rows[2];
+            auto& product = products[i % PRODUCTS];
             const auto raw = [&](int half) { return scales.rows[i][half].with_zero(staged, own.weight, stage, 0); };
             load_fragments(a, own, i, {raw(0), raw(1)});
             wgmma_fence(a);
@@ -49,6 +49,7 @@ template <int COUNT> DEVICE void multiply(Sums& sums, const Consumer& own) {
             for (int step = 0; step < STEPS; ++step)
                 wgmma_from_registers<COUNT>(product, 0, a[step], tokens_at(tokens, step), step > 0);
             wgmma_commit();
+            float rows[2];
 #pragma unroll
             for (int half = 0; half < 2; ++half) rows[half] = HAS_SCALES ? decode_scale(raw(half).scale) : 1.0f;
 #pragma unroll
