@@ -71,6 +71,7 @@ class MatmulCosts(Costs):
     ring_half_line_share: float = 0.1  # of the memory time, added where a stage has less than a line of each row
     ring_one_stage_share: float = 0.08  # of the memory time, added where a job has a single stage
     ring_narrow_share: float = 0.08  # of the memory time, added where warps share the K of 4-bit rows
+    ring_large_job_share: float = 0.12  # of experts' time on the fewest rows, added where a tile has over 64 rows
     ring_first_wide_share: float = 0.05  # of a first half's time on few rows, added where an SM has many weight rows
     ring_first_tiles_share: float = 0.15  # more on Hopper, where a warp has two tiles
     ring_first_short_share: float = 0.04  # of a first half's time on many rows, added where a stage has 64 values

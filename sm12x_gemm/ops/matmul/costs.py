@@ -118,7 +118,7 @@ class RingTimes:
         row_bytes = plan.stage_k * matrix.bits / 8
         self._copies += plan.block_n * row_bytes / 256 * costs.ring_copy_us
         self._memory = _weight_us(plan, gpu) * plan.block_n / matrix.n * min(1, plan.stage_k / matrix.k)
-        # Memory is read 256 bytes at a time, of which a shallow stage leaves some waiting in L2.
+        # Memory is slower for a stage that takes less than 256 bytes from each of many long rows.
         is_shallow = row_bytes < 256 and matrix.row_bytes > 512
         self._memory *= 1 + costs.ring_shallow_share * is_shallow * plan.block_n * plan.blocks_per_sm / 256
         self._memory *= 1 + costs.ring_half_line_share * (row_bytes < 128)

@@ -1,7 +1,7 @@
 """The estimates of the plans of an expert layer's halves, for tokens that choose their experts at random."""
 
 from functools import lru_cache
-from math import ceil, sqrt
+from math import ceil, prod, sqrt
 from statistics import NormalDist, fmean
 
 from ...base.gpus import Gpu
@@ -14,6 +14,7 @@ from .problem import MoeProblem
 
 UNEVEN_SHARE = 0.15  # of the time, where an SM holds one block. It is fitted to an H100
 FEW_ROWS = 40  # for each expert. With more, a first half no longer waits for memory
+FEWEST_ROWS = 8  # likewise. With more, a tile needs many rows of a weight to repay its tokens
 _QUANTILES = tuple(NormalDist().inv_cdf((at + 0.5) / 12) for at in range(12))
 
 
@@ -39,13 +40,18 @@ def _shape_factor(plan: ExpertTilePlan, problem: MoeProblem, gpu: Gpu) -> float:
     costs = MatmulCosts.of(gpu)
     if plan.tokens:
         return 1 + costs.ring_fp8_tile_share * (plan.wgmma and plan.tiles == 1)
-    if not plan.activation:
-        return 1
-    if problem.rows > FEW_ROWS:
-        return 1 + costs.ring_first_short_share * (plan.stage_k == 64)
-    is_wide = plan.block_n * plan.blocks_per_sm >= (256 if plan.wgmma else 192)
-    has_two = plan.tiles == 2 and gpu.is_hopper
-    return (1 + costs.ring_first_wide_share * is_wide) * (1 + costs.ring_first_tiles_share * has_two)
+    is_first, is_few, is_fewest = bool(plan.activation), problem.rows <= FEW_ROWS, problem.rows <= FEWEST_ROWS
+    needs_warps = plan.wgmma or (plan.matrix.bits == 4 and not is_fewest)  # to keep up with memory
+    is_wide = plan.block_n * plan.blocks_per_sm >= (256 if needs_warps else 192)
+    # Small jobs gained nothing where their scales came in narrow copies, or within the shared memory of SM12x.
+    prefers_small_jobs = is_fewest and plan.wide_scales and gpu.is_hopper
+    shares = (
+        costs.ring_large_job_share * (prefers_small_jobs and plan.block_n > 64),
+        costs.ring_first_wide_share * (is_first and is_few and is_wide),
+        costs.ring_first_tiles_share * (is_first and is_few and plan.tiles == 2 and gpu.is_hopper),
+        costs.ring_first_short_share * (is_first and not is_few and plan.stage_k == 64),
+    )
+    return prod(1 + share for share in shares)
 
 
 @estimate.register
