@@ -108,13 +108,18 @@ def test_any_plan_is_right(make, seed, device, launches, monkeypatch):
     assert chosen and set(chosen) <= set(launches)
 
 
+def force_wide_scales(case, monkeypatch, stage_k):
+    every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
+    plan = min(every, key=lambda each: (abs(each.stage_k - stage_k), each.block_m))
+    monkeypatch.setattr(planner, "forced_plans", [plan])
+    return plan
+
+
 @pytest.mark.parametrize("name", ["nvfp4", "mxfp4", "e4m3-e8m0.1x32", "int4", "int4-32-zeros", "int8-zeros"])
 @pytest.mark.parametrize("stage_k", [128, on_gpu(256), 512, on_gpu(1024)])
 def test_scales_in_wide_copies_are_found_in_stages_of_any_depth(device, launches, monkeypatch, name, stage_k):
     case = testing.linear(9, 40, 2048, device, (FORMS | SCHEMES)[name], quantize_input=False)
-    every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
-    plan = min(every, key=lambda each: (abs(each.stage_k - stage_k), each.block_m))
-    monkeypatch.setattr(planner, "forced_plans", [plan])
+    plan = force_wide_scales(case, monkeypatch, stage_k)
     checked(case)
     assert launches == [plan]
 
@@ -133,9 +138,7 @@ def test_wide_scales_go_with_shorter_copies_of_zero_points(
     device, launches, monkeypatch, name, scale_type, k, zero_bytes, stage_k
 ):
     case = testing.linear(9, 40, k, device, SCHEMES[name].for_tokens(scale_type))
-    every = [each for each in plans_of(case)[0] if getattr(each, "wide_scales", False)]
-    plan = min(every, key=lambda each: (abs(each.stage_k - stage_k), each.block_m))
-    monkeypatch.setattr(planner, "forced_plans", [plan])
+    plan = force_wide_scales(case, monkeypatch, stage_k)
     checked(case)
     assert launches == [plan] and plan.zero_copy_bytes == zero_bytes
 
